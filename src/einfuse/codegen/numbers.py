@@ -1,0 +1,148 @@
+"""Arithmetic on vectors of any element type, and moving them to and from memory."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from einfuse.codegen.builder import I8, I32, VOID, Builder, Index, Type, Value
+from einfuse.codegen.casts import cast, held_as
+from einfuse.dtypes import BOOL, DType
+from einfuse.planning.target import Target
+
+
+@dataclass(frozen=True, slots=True)
+class Number:
+    """A scalar or a vector of an arithmetic type. A complex one has two parts."""
+
+    dtype: DType
+    parts: tuple[Value, ...]
+
+    @staticmethod
+    def zero(b: Builder, dtype: DType, lanes: int) -> Number:
+        return Number(dtype, (b.constant(held_as(dtype).times(lanes), 0),) * dtype.parts)
+
+    @property
+    def lanes(self) -> int:
+        return self.parts[0].type.lanes
+
+    def __add__(self, other: Number) -> Number:
+        pairs = zip(self.parts, other.parts, strict=True)
+        return Number(self.dtype, tuple([x | y if self.dtype == BOOL else x + y for x, y in pairs]))
+
+    def __mul__(self, other: Number) -> Number:
+        if self.dtype.parts == 2:
+            (a, b), (c, d) = self.parts, other.parts
+            return Number(self.dtype, (_fused(-b, d, a * c), _fused(b, c, a * d)))
+        (x,), (y,) = self.parts, other.parts
+        return Number(self.dtype, (x & y if self.dtype == BOOL else x * y,))
+
+    def plus_product(self, one: Number, other: Number) -> Number:
+        if self.dtype.parts == 2:
+            (real, imaginary), (a, b), (c, d) = self.parts, one.parts, other.parts
+            parts = _fused(-b, d, _fused(a, c, real)), _fused(b, c, _fused(a, d, imaginary))
+            return Number(self.dtype, parts)
+        if self.dtype.kind == "float":
+            return Number(self.dtype, (_fused(*one.parts, *other.parts, *self.parts),))
+        return self + one * other
+
+    def where(self, mask: Value, otherwise: Number) -> Number:
+        pairs = zip(self.parts, otherwise.parts, strict=True)
+        return Number(self.dtype, tuple([mask.b.select(mask, x, y) for x, y in pairs]))
+
+    def splat(self, lanes: int) -> Number:
+        return Number(self.dtype, tuple([part.b.splat(part, lanes) for part in self.parts]))
+
+    def sum_lanes(self) -> Number:
+        total = self
+        while (half := total.lanes // 2) > 0:
+            low, high = (
+                Number(self.dtype, tuple([p.b.shuffle(p, None, picks) for p in total.parts]))
+                for picks in (range(half), range(half, 2 * half))
+            )
+            total = low + high
+        return total
+
+    def cast(self, into: DType, target: Target) -> Number:
+        if into == self.dtype:
+            return self
+        kept = self.parts if into == BOOL else self.parts[: into.parts]
+        parts = [cast(part, self.dtype.real, into.real, target) for part in kept]
+        if into == BOOL and len(parts) == 2:
+            parts = [parts[0] | parts[1]]
+        zeros = [parts[0].b.like(parts[0], 0)] * (into.parts - len(parts))
+        return Number(into, (*parts, *zeros))
+
+
+def _fused(x: Value, y: Value, z: Value) -> Value:
+    return x.b.intrinsic("fmuladd", x, y, z)
+
+
+class Width(NamedTuple):
+    """A vector of `lanes`, of which the first `used` exist in memory."""
+
+    lanes: int
+    used: Index
+
+
+SCALAR = Width(1, 1)
+
+
+class Address(NamedTuple):
+    """Where elements lie. `imaginary` is as in a View."""
+
+    pointer: Value
+    dtype: DType
+    imaginary: Index | None = None
+
+    def plus(self, offset: Index) -> Address:
+        return Address(self.pointer + offset, self.dtype, self.imaginary)
+
+    def load(self, width: Width) -> Number:
+        """Consecutive elements, and zeros in the unused lanes."""
+        b, type = self.pointer.b, held_as(self.dtype)
+        lanes, used = width
+        if self.dtype.parts == 1:
+            value = _load(self.pointer, type, width)
+            # Any byte but zero is true.
+            return Number(
+                self.dtype, (value.differs(0).cast("zext", I8) if self.dtype == BOOL else value,)
+            )
+        if self.imaginary is not None or lanes == 1:
+            gap = self.dtype.real.size if self.imaginary is None else self.imaginary
+            parts = [_load(self.pointer + offset, type, width) for offset in (0, gap)]
+        else:
+            both = _load(self.pointer, type, Width(2 * lanes, 2 * used))
+            parts = [b.shuffle(both, None, range(part, 2 * lanes, 2)) for part in (0, 1)]
+        return Number(self.dtype, tuple(parts))
+
+    def store(self, number: Number, width: Width) -> None:
+        lanes, used = width
+        if self.dtype.parts == 1:
+            _store(self.pointer, number.parts[0], width)
+        elif self.imaginary is not None or lanes == 1:
+            gap = self.dtype.real.size if self.imaginary is None else self.imaginary
+            for offset, part in zip((0, gap), number.parts, strict=True):
+                _store(self.pointer + offset, part, width)
+        else:
+            picks = [lane + part * lanes for lane in range(lanes) for part in (0, 1)]
+            both = self.pointer.b.shuffle(number.parts[0], number.parts[1], picks)
+            _store(self.pointer, both, Width(2 * lanes, 2 * used))
+
+
+def _load(pointer: Value, element: Type, width: Width) -> Value:
+    b, (lanes, used) = pointer.b, width
+    if isinstance(used, int):
+        return b.resize(pointer.load(element.times(used)), lanes)
+    type = element.times(lanes)
+    arguments = pointer, b.constant(I32, 1), b.first_lanes(used, lanes), b.constant(type, 0)
+    return b.call(f"llvm.masked.load.{type.suffix}.p0", type, *arguments)
+
+
+def _store(pointer: Value, vector: Value, width: Width) -> None:
+    b, (lanes, used) = pointer.b, width
+    if isinstance(used, int):
+        pointer.store(b.resize(vector, used))
+    else:
+        arguments = vector, pointer, b.constant(I32, 1), b.first_lanes(used, lanes)
+        b.call(f"llvm.masked.store.{vector.type.suffix}.p0", VOID, *arguments)

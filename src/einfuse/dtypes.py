@@ -1,0 +1,106 @@
+"""Element types, and the types in which their arithmetic is done."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from einfuse.errors import DTypeError
+
+
+class DType(NamedTuple):
+    """An element type, named as NumPy, torch and JAX all name it."""
+
+    name: str
+    kind: Literal["bool", "int", "uint", "float", "complex"]
+    size: int
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def parts(self) -> int:
+        """How many real numbers one element holds."""
+        return 2 if self.kind == "complex" else 1
+
+    @property
+    def real(self) -> DType:
+        """The type of one part."""
+        return BY_NAME[f"float{self.size * 4}"] if self.kind == "complex" else self
+
+    @property
+    def arithmetic(self) -> DType:
+        """The type that products and sums are held in."""
+        return FLOAT32 if self.kind == "float" and self.size < 4 else self
+
+    @property
+    def doubled(self) -> DType:
+        """The double-precision type that totals the blocks of a very long sum."""
+        return {"float": FLOAT64, "complex": COMPLEX128}.get(self.kind, self)
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        if self == BFLOAT16:
+            import ml_dtypes  # noqa: PLC0415 (slow to import, and seldom needed)
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(self.name)
+
+
+BOOL = DType("bool", "bool", 1)
+FLOAT16 = DType("float16", "float", 2)
+BFLOAT16 = DType("bfloat16", "float", 2)
+FLOAT32 = DType("float32", "float", 4)
+FLOAT64 = DType("float64", "float", 8)
+COMPLEX64 = DType("complex64", "complex", 8)
+COMPLEX128 = DType("complex128", "complex", 16)
+SIGNED = {size: DType(f"int{8 * size}", "int", size) for size in (1, 2, 4, 8)}
+UNSIGNED = {size: DType(f"uint{8 * size}", "uint", size) for size in (1, 2, 4, 8)}
+
+BY_NAME = {
+    dtype.name: dtype
+    for dtype in (
+        BOOL,
+        *SIGNED.values(),
+        *UNSIGNED.values(),
+        *(FLOAT16, BFLOAT16, FLOAT32, FLOAT64, COMPLEX64, COMPLEX128),
+    )
+}
+
+
+def named(name: str, subject: str) -> DType:
+    """Find a type by name. `subject` says whose type it is, for the error."""
+    if name not in BY_NAME:
+        raise DTypeError(f"{subject} has type {name}; the supported types are {', '.join(BY_NAME)}")
+    return BY_NAME[name]
+
+
+@cache
+def numpy_name(dtype: np.dtype[Any]) -> str:
+    """`dtype.name`, which NumPy takes microseconds to work out."""
+    return dtype.name
+
+
+def parse(spec: object) -> DType:
+    """Read a `dtype=` argument: a name, a Python type, or a NumPy, torch or JAX type."""
+    if isinstance(spec, DType):
+        return spec
+    name = str(spec).removeprefix("torch.")
+    if name in BY_NAME:
+        return BY_NAME[name]
+    try:
+        name = np.dtype(spec).name  # type: ignore[call-overload]
+    except (TypeError, ValueError):
+        raise DTypeError(f"dtype={spec!r} is not a supported element type") from None
+    return named(name, "dtype=")
+
+
+def can_cast(source: DType, into: DType, casting: str) -> bool:
+    """NumPy's rule, with bfloat16 as a float16 that cannot safely become the real one."""
+    if source == into or BFLOAT16 not in (source, into):
+        return bool(source == into or np.can_cast(source.numpy, into.numpy, casting))  # type: ignore[arg-type]
+    if {source, into} == {FLOAT16, BFLOAT16}:
+        return casting in ("same_kind", "unsafe")
+    return can_cast(*(FLOAT16 if dtype == BFLOAT16 else dtype for dtype in (source, into)), casting)  # type: ignore[call-arg, arg-type]

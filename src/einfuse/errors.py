@@ -1,0 +1,41 @@
+"""The errors that einfuse raises. Each also derives from the builtin that NumPy would raise."""
+
+
+class EinfuseError(Exception):
+    """Base of every error that einfuse raises."""
+
+
+class NotationError(EinfuseError, ValueError):
+    """Subscripts are malformed, or do not fit the operands."""
+
+
+class ShapeError(EinfuseError, ValueError):
+    """Sizes disagree."""
+
+
+class ArgumentError(EinfuseError, ValueError):
+    """An argument has a value that cannot be used."""
+
+
+class ReadOnlyError(EinfuseError, ValueError):
+    """A write was asked of read-only memory."""
+
+
+class DTypeError(EinfuseError, TypeError):
+    """An element type is unsupported, or a cast is not allowed."""
+
+
+class OperandError(EinfuseError, TypeError):
+    """An operand is of a kind that cannot be used, alone or with the others."""
+
+
+class GradientError(EinfuseError, RuntimeError):
+    """Going on would lose a gradient."""
+
+
+class TargetError(EinfuseError, RuntimeError):
+    """Code cannot be made for a target, or run on this machine."""
+
+
+class AllocationError(EinfuseError, MemoryError):
+    """A result or its scratch space does not fit in memory."""

@@ -1,0 +1,111 @@
+"""Decides which extents a kernel fixes, and when a kernel will do for other sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from math import log2
+from typing import NamedTuple
+
+from einfuse.planning.signature import Layout, Signature, make_signature
+from einfuse.planning.sizes import evaluate
+from einfuse.planning.target import Settings
+from einfuse.program.graph import Program
+from einfuse.program.shapes import Dimensions
+from einfuse.runtime.kernels import Executable, Recipe
+
+SMALL_EXTENT = 16
+"""Up to this, knowing an extent makes a kernel several times faster."""
+LARGE_EXTENT = 512
+"""Past this, an extent is an argument from the first call."""
+LARGE_BATCH = 64
+"""The same, for the first axis of a result."""
+PATIENCE = 4
+"""After this many kernels, larger extents that have changed become arguments. After twice as many,
+small ones do too."""
+MAX_VARIANTS = 32
+REPLAN_FACTOR = 16
+"""A plan serves sizes within this factor of those that it was made for."""
+HUGE_BATCH = 1 << 17
+"""Past this, the size of a lone batch no longer changes the plan."""
+
+
+class Variant(NamedTuple):
+    dimensions: Dimensions
+    variable: frozenset[int]
+    recipe: Recipe
+
+
+class Specialiser:
+    """The kernels of one Program."""
+
+    def __init__(self, program: Program, settings: Settings) -> None:
+        self.program, self.settings = program, settings
+        self.variants: list[Variant] = []
+
+    def choose(self, dimensions: Dimensions, layouts: Sequence[Layout]) -> tuple[Recipe, list[int]]:
+        """A recipe that is right for this call, and the values of its symbols."""
+        signatures: dict[frozenset[int], tuple[Signature, list[int]]] = {}
+
+        def signature_for(variable: frozenset[int]) -> tuple[Signature, list[int]]:
+            if variable not in signatures:
+                signatures[variable] = make_signature(self.program, dimensions, layouts, variable)
+            return signatures[variable]
+
+        alike = [variant for variant in self.variants if variant.dimensions.axes == dimensions.axes]
+        for planned, variable, recipe in alike:
+            if _is_near(planned.extents, dimensions.extents, variable):
+                signature, values = signature_for(variable)
+                if signature == recipe.signature and _admits(recipe.executable(), values):
+                    return recipe, values
+
+        variable = self._variable(dimensions, alike)
+        signature, values = signature_for(variable)
+        recipe = Recipe(self.program, signature, values, self.settings)
+        variant = Variant(dimensions, variable, recipe)
+        self.variants = [*self.variants[1 - MAX_VARIANTS :], variant]
+        return recipe, values
+
+    def _variable(self, dimensions: Dimensions, earlier: Sequence[Variant]) -> frozenset[int]:
+        extents = dimensions.extents
+        leading = {axes[0] for result in self.program.results if (axes := dimensions.axes[result])}
+        variable = {
+            d
+            for d, extent in enumerate(extents)
+            if extent > (LARGE_BATCH if d in leading else LARGE_EXTENT)
+        }
+        is_tiny = max(extents) <= SMALL_EXTENT
+        for before, was_variable, _ in earlier:
+            changed = {d for d, extent in enumerate(extents) if extent != before.extents[d]}
+            # One extent that changes on its own is most likely a batch.
+            alone = len(changed - variable) == 1 and not changed & variable - was_variable
+            for d in changed:
+                if extents[d] > SMALL_EXTENT:
+                    opens = alone or len(earlier) >= PATIENCE
+                else:
+                    opens = (alone and (d in leading or is_tiny)) or len(earlier) >= 2 * PATIENCE
+                if opens and extents[d]:
+                    variable = variable | {d}
+        return frozenset(variable)
+
+
+@lru_cache(maxsize=1024)
+def specialiser(program: Program, settings: Settings) -> Specialiser:
+    return Specialiser(program, settings)
+
+
+def _is_near(planned: Sequence[int], actual: Sequence[int], variable: frozenset[int]) -> bool:
+    if any(
+        n != m for d, (n, m) in enumerate(zip(planned, actual, strict=True)) if d not in variable
+    ):
+        return False
+    if 0 in (actual[d] for d in variable):
+        return False
+    cap = HUGE_BATCH if len(variable) == 1 else max(*planned, *actual)
+    distance = sum(abs(log2(min(planned[d], cap) / min(actual[d], cap))) for d in variable)
+    return distance <= log2(REPLAN_FACTOR)
+
+
+def _admits(executable: Executable, values: Sequence[int]) -> bool:
+    ranges = executable.requirements.ranges
+    return all(low <= evaluate(size, values) <= high for size, low, high in ranges)

@@ -1,0 +1,150 @@
+"""The contractions that users call."""
+
+from __future__ import annotations
+
+import operator
+import reprlib
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from math import inf
+from numbers import Real
+from typing import Any
+
+from einfuse import dtypes
+from einfuse.errors import ArgumentError
+from einfuse.execute.launcher import launcher
+from einfuse.execute.site import Site
+from einfuse.program.graph import Path
+from einfuse.program.notation import Subscripts, parse_interleaved, parse_string
+
+MAX_SITES = 2048
+_CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
+_STRATEGIES = (True, False, None, "auto", "greedy", "optimal", "dp")
+
+_plain_sites: dict[str, Site] = {}
+"""The sites of calls with no options, which are most calls and must be the quickest."""
+
+
+def einsum(  # noqa: PLR0913
+    subscripts: Any,
+    /,
+    *operands: Any,
+    out: Any = None,
+    dtype: Any = None,
+    order: str = "C",
+    casting: str = "safe",
+    optimize: Any = True,
+    memory_limit: int | None = None,
+) -> Any:
+    """Evaluate an Einstein summation, as `numpy.einsum` does, in one compiled kernel.
+
+    Operands are read where they lie, at any strides. The result is a new array of the operands'
+    own kind, or `out`.
+
+    Args:
+        subscripts: Such as `"ij,jk->ik"`. Or leave it out, and follow each operand with a list of
+            integer labels: `einsum(a, [0, 1], b, [1, 2], [0, 2])`.
+        *operands: Arrays, tensors, lists or numbers.
+        out: Where to write the result. It may be strided, and may overlap an operand.
+        dtype: The type that every operand is cast to before any arithmetic.
+        order: The layout of a new result: `"C"`, `"F"`, `"A"` or `"K"`.
+        casting: Which casts to `dtype` and to `out` are allowed, as in NumPy.
+        optimize: The order of contraction is planned, unless this is an explicit path.
+        memory_limit: The most bytes of scratch space to use for intermediates.
+
+    >>> einsum("ij,j->i", [[1, 2], [3, 4]], [1, 1])
+    array([3, 7])
+    """
+    plain = dtype is None and order == "C" and casting == "safe" and optimize is True
+    if plain and memory_limit is None and type(subscripts) is str:
+        site = _plain_sites.get(subscripts) or _plain_site(subscripts)
+    else:
+        site, operands = find_site(
+            subscripts, operands, dtype, order, casting, optimize, memory_limit
+        )
+    result = _launch(site, operands, out)
+    return site.run(operands, out) if result is None else result
+
+
+def _launch(*arguments: Any) -> Any:
+    """Stands in for the native launcher until the first call, so that importing compiles nothing."""
+    global _launch  # noqa: PLW0603
+    _launch = launcher().launch
+    return _launch(*arguments)
+
+
+def _plain_site(subscripts: str) -> Site:
+    if len(_plain_sites) >= MAX_SITES:
+        _plain_sites.clear()
+    site = _plain_sites[subscripts] = _site(subscripts, None, "C", "safe", None, None)
+    return site
+
+
+def find_site(  # noqa: PLR0913, PLR0917
+    first: Any,
+    rest: tuple[Any, ...],
+    dtype: Any = None,
+    order: str | None = "C",
+    casting: str = "safe",
+    optimize: Any = True,
+    memory_limit: int | None = None,
+) -> tuple[Site, tuple[Any, ...]]:
+    """The site and the operands of a call with `einsum`'s arguments."""
+    subscripts: str | Subscripts
+    if isinstance(first, str | bytes):
+        subscripts = first.decode("latin-1") if isinstance(first, bytes) else str(first)
+    else:
+        subscripts, rest = parse_interleaved((first, *rest))
+    if not isinstance(order := order or "C", str) or order.upper() not in ("C", "F", "A", "K"):
+        raise ArgumentError(f"order must be 'C', 'F', 'A' or 'K', not {order!r}")
+    if casting not in _CASTINGS:
+        raise ArgumentError(f"casting must be one of {_CASTINGS}, not {casting!r}")
+    if memory_limit is not None:
+        if not isinstance(memory_limit, Real) or not 0 <= memory_limit < inf:
+            raise ArgumentError(f"memory_limit must be a number of bytes, not {memory_limit!r}")
+        memory_limit = int(memory_limit)
+    dtype = None if dtype is None else dtypes.parse(dtype)
+    path = _read_path(optimize, len(rest))
+    return _site(subscripts, dtype, order.upper(), casting, path, memory_limit), rest
+
+
+@lru_cache(maxsize=MAX_SITES)
+def _site(  # noqa: PLR0913, PLR0917
+    subscripts: str | Subscripts,
+    dtype: dtypes.DType | None,
+    order: str,
+    casting: str,
+    path: Path | None,
+    memory_limit: int | None,
+) -> Site:
+    parsed = parse_string(subscripts) if isinstance(subscripts, str) else subscripts
+    return Site(
+        partial(parsed.program, path=path), dtype, order, casting, memory_limit=memory_limit
+    )
+
+
+def _read_path(optimize: Any, operands: int) -> Path | None:
+    """The explicit path in an `optimize=` argument, or None if it leaves the order to us."""
+    if not isinstance(optimize, list | tuple):
+        if optimize not in _STRATEGIES:
+            raise ArgumentError(
+                f"optimize must be a path or one of {_STRATEGIES}, not {optimize!r}"
+            )
+        return None
+    entries: Sequence[Any] = optimize
+    if entries and isinstance(entries[0], str):
+        if entries[0] != "einsum_path":
+            return _read_path(entries[0], operands)
+        entries = entries[1:]
+    described = f"the path {reprlib.repr(optimize)}"
+    try:
+        path = tuple(tuple(map(operator.index, entry)) for entry in entries)
+    except TypeError:
+        raise ArgumentError(f"{described} is not a list of tuples of positions") from None
+    for entry in path:
+        if not entry or len(set(entry)) < len(entry) or not all(0 <= n < operands for n in entry):
+            raise ArgumentError(f"{described} has the step {entry}, with {operands} operands left")
+        operands -= len(entry) - 1
+    if operands > 1:
+        raise ArgumentError(f"{described} leaves {operands} operands uncontracted")
+    return path

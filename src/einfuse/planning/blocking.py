@@ -1,0 +1,186 @@
+"""Chooses the loops of a stage: which labels to walk in blocks, how large, and in what order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+from math import gcd, inf, lcm, log
+
+from einfuse.planning.costs import volume
+from einfuse.planning.draft import Action, Draft
+from einfuse.planning.sizes import ceil_div
+from einfuse.planning.target import Settings
+from einfuse.planning.traffic import Estimate, Model
+from einfuse.program.graph import Label, Labels
+
+LONGEST_BLOCK = 4096
+TILE_ROWS = 6
+UNBLOCKED_SUM_FACTOR = 4
+"""A sum inside a fused chain cannot be blocked. It may be this many blocks long."""
+SHRINK_WORTH = 6
+"""Halving the footprint is worth making the work larger by this root of two."""
+
+
+@dataclass(frozen=True)
+class Blocking:
+    draft: Draft
+    order: Labels
+    """The labels that can be blocked, from the outermost loop inwards."""
+    blocks: dict[Label, int]
+    estimate: Estimate
+
+
+class _Search:
+    """Walks down a ladder of block sizes for each label."""
+
+    def __init__(self, draft: Draft, settings: Settings) -> None:
+        self.draft, self.settings = draft, settings
+        self.sizes = draft.group.space.sizes
+        self.order = _loop_order(draft)
+        self.model = Model(draft, self.order, settings)
+        self.ladders = {label: self._ladder(label) for label in self.order}
+        self.whole = {label: self.sizes[label] for a in draft.actions for label in a.labels}
+        self.single_sums = [
+            action
+            for action in draft.actions
+            if action.summed and action.dtype.doubled != action.dtype
+        ]
+        self.best: Blocking | None = None
+
+    def _ladder(self, label: Label) -> tuple[int, ...]:
+        target = self.settings.target
+        unit = 0
+        for action in self.draft.actions:
+            if action.lanes > 1 and action.vector[0] == label:
+                filled = gcd(action.lanes, volume(action.vector[1:], self.sizes))
+                unit = lcm(unit or 1, action.lanes // filled)
+        summed = label in self.model.summed
+        steps = (unit * target.registers // 8, unit) if unit else (8 if summed else TILE_ROWS, 1)
+        return _ladder(self.sizes[label], steps, self.settings.threads)
+
+    def visit(self, blocks: dict[Label, int]) -> Estimate:
+        estimate = self.model.estimate(blocks)
+        cycles = inf if self.best is None else self.best.estimate.cycles
+        if estimate.cycles < cycles and not self._inaccurate(blocks) and self._fits(estimate):
+            self.best = Blocking(self.draft, self.order, blocks, estimate)
+        return estimate
+
+    def _fits(self, estimate: Estimate) -> bool:
+        return estimate.footprint <= self.settings.target.l3_bytes
+
+    def _inaccurate(self, blocks: dict[Label, int]) -> list[Action]:
+        """The single-precision sums that are too long."""
+        found = []
+        for action in self.single_sums:
+            limit = self.settings.target.single_sum_terms
+            if action.vector and action.vector[0] in action.summed:
+                limit *= action.lanes
+            if not set(action.summed) & set(self.order):
+                limit *= UNBLOCKED_SUM_FACTOR
+            if volume(action.summed, blocks) > limit:
+                found.append(action)
+        return found
+
+    def moved(self, blocks: dict[Label, int], label: Label, rungs: int) -> dict[Label, int] | None:
+        ladder = self.ladders[label]
+        rung = ladder.index(blocks[label])
+        to = min(max(rung + rungs, 0), len(ladder) - 1)
+        return None if to == rung else blocks | {label: ladder[to]}
+
+    def descend(self) -> None:
+        """From the largest blocks, keep shrinking the one that frees most cache for least work."""
+        target = self.settings.target
+        blocks = self.whole | {label: ladder[0] for label, ladder in self.ladders.items()}
+        here = self.visit(blocks)
+        while True:
+            too_long = self._inaccurate(blocks)
+            labels = [n for n in self.order if not too_long or n in too_long[0].summed]
+            rungs = 4 if here.footprint > 32 * target.l2_bytes else 2
+            options = []
+            for label in labels:
+                if smaller := self.moved(blocks, label, rungs):
+                    there = self.visit(smaller)
+                    score = SHRINK_WORTH * log(there.work) + log(there.footprint + 1)
+                    options.append((score, smaller, there))
+            if not options:
+                return
+            _, blocks, here = min(options, key=lambda option: option[0])
+            if self.best is not None and self._is_past_best(here, self.best.estimate):
+                return
+
+    def _is_past_best(self, here: Estimate, best: Estimate) -> bool:
+        if best.cycles < self.settings.target.task_cycles or here.work > 1.15 * best.work:
+            return here.footprint < self.settings.target.l2_bytes / 2
+        return False
+
+    def refine(self) -> None:
+        """Move one block at a time, while that helps."""
+        previous = None
+        while self.best is not previous:
+            previous = self.best
+            for label in self.order:
+                for rungs in (-2, -1, 1, 2):
+                    assert self.best is not None
+                    if moved := self.moved(self.best.blocks, label, rungs):
+                        self.visit(moved)
+
+
+def choose_blocks(draft: Draft, settings: Settings, to_beat: float) -> Blocking | None:
+    """The best blocking found, or None if there is none that is accurate and fits in cache."""
+    search = _Search(draft, settings)
+    search.descend()
+    if search.best and settings.target.task_cycles < search.best.estimate.cycles < 1.3 * to_beat:
+        search.refine()
+    return search.best
+
+
+def _loop_order(draft: Draft) -> Labels:
+    """The labels that can be blocked, nested so that the most work is hoisted."""
+    group, actions = draft.group, draft.actions
+    sizes = group.space.sizes
+    read = {factor for step in group.steps for factor in step.factors}
+    # Every block must finish a piece of each export, and an intermediate must be whole when read.
+    labels = set.intersection(*(set(s.labels) for s in group.steps if s.result in group.exported))
+    labels -= {label for step in group.steps if step.result in read for label in step.summed}
+    labels -= {label for action in actions for label in action.vector[1:]}
+
+    summed = {label for action in actions for label in action.summed}
+    sums_in_scratch = any(a.places[0].view is None and labels & set(a.summed) for a in actions)
+    memory = [place for action in actions for place in action.places if place.view]
+    memory.sort(key=lambda place: -volume(place.labels, sizes))
+
+    def depth(label: Label) -> tuple[int, ...]:
+        # Copying a sum out of scratch follows its loops, so nothing is gained by hoisting that.
+        hoistable = [a for a in actions if label not in a.labels and a.places[0].view is None]
+        saved = sum(volume(action.labels, sizes) for action in hoistable)
+        positions = [p.labels.index(label) if label in p.labels else 99 for p in memory]
+        return (sums_in_scratch and label in summed, saved, label in summed, *positions)
+
+    return tuple(sorted(labels, key=depth))
+
+
+@lru_cache(maxsize=1024)
+def _ladder(extent: int, steps: tuple[int, int], threads: int) -> tuple[int, ...]:
+    """Block sizes that fall by about the root of two, and divide the extent nearly evenly.
+
+    They are multiples of `steps[0]` where that is possible, and always of `steps[1]`.
+    """
+
+    def waste(block: int) -> float:
+        trips = ceil_div(extent, block)
+        spread = ceil_div(trips, threads) * threads / trips
+        return trips * block / extent * spread**0.25
+
+    ladder = [extent] if extent <= LONGEST_BLOCK else []
+    top = min(extent, LONGEST_BLOCK * 5 // 4)
+    while top > steps[1]:
+        low, high = top * 5 // 9, min(top * 5 // 6, top - 1)
+        for step in steps:
+            window = range(high // step * step, low, -step * (1 + (high - low) // (step * 24)))
+            if window:
+                ladder.append(min(window, key=waste))
+                break
+        top = ladder[-1] if window else low
+    if steps[1] < extent and steps[1] not in ladder:
+        ladder.append(steps[1])
+    return tuple(ladder)

@@ -1,0 +1,197 @@
+"""Turns an action into an operation: merges its labels into axes, orders them, and unrolls them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import permutations
+from math import prod
+
+from einfuse.planning import costs
+from einfuse.planning.draft import Action
+from einfuse.planning.plan import Axis, Loop, Nest, Operation, Transpose, View
+from einfuse.planning.registers import Side, choose_tile
+from einfuse.planning.sizes import Size, ceil_div, expected, round_up
+from einfuse.planning.steps import Space
+from einfuse.planning.target import CACHE_LINE, Target
+from einfuse.program.graph import Label, Labels
+
+WHOLE_BLOCK_VECTORS = 8
+"""A short last block of up to this many vectors is computed whole, to need no remainder code."""
+PARALLEL_SUMS = 8
+"""Sums that must be in flight to keep the adders busy."""
+
+
+@dataclass(frozen=True)
+class _Span:
+    """An axis in the making."""
+
+    labels: Labels
+    axis: Axis
+    length: int
+    """In a whole block of the call being planned."""
+
+
+def make_operation(
+    action: Action, views: Sequence[View], loops: Mapping[Label, Loop], space: Space, target: Target
+) -> Operation:
+    def spans(labels: Labels) -> list[_Span]:
+        found = []
+        for label in labels:
+            strides = tuple(view.strides.get(label, 0) for view in views)
+            extent, loop = space.extents[label], loops.get(label)
+            if loop is None:
+                found.append(_Span((label,), Axis(extent, strides), expected(extent)))
+            elif loop.block > 1:
+                even = isinstance(extent, int) and extent % loop.block == 0
+                axis = Axis(loop.block, strides) if even else Axis(1, strides, label)
+                found.append(_Span((label,), axis, loop.block))
+        return _merge(found)
+
+    kept, summed = spans(action.places[0].labels), spans(action.summed)
+    vector: _Span | None
+    if action.step is None:
+        vector, lanes = _copy_run(kept, views), target.lanes(action.dtype)
+        if vector is None:
+            if transpose := _transpose(action, kept, views, target):
+                return transpose
+            lanes = 1
+    else:
+        inner = set(action.vector[-1:])
+        vector = next((span for span in kept + summed if inner & set(span.labels)), None)
+        lanes = action.lanes
+    continues = tuple(label for label in action.summed if label in loops)
+    return replace(_nest(action, views, kept, summed, vector, lanes, target), continues=continues)
+
+
+def _merge(spans: list[_Span]) -> list[_Span]:
+    for outer, inner in permutations(spans, 2):
+        extent = inner.axis.extent
+        if inner.axis.scaled_by is None and outer.axis.strides == tuple(
+            stride * extent for stride in inner.axis.strides
+        ):
+            axis = replace(
+                outer.axis, extent=outer.axis.extent * extent, strides=inner.axis.strides
+            )
+            merged = _Span(outer.labels + inner.labels, axis, outer.length * inner.length)
+            return _merge(
+                [merged if span is inner else span for span in spans if span is not outer]
+            )
+    return spans
+
+
+def _in_memory_order(spans: list[_Span], views: Sequence[View], among: list[_Span]) -> list[_Span]:
+    """Outermost first, so as to pass once, and in order, through the most distant data."""
+
+    def distance(n: int) -> tuple[bool, int]:
+        size = prod([span.length for span in among if span.axis.strides[n]])
+        return views[n].buffer.space != "local" and size > 1024, size
+
+    leaders = sorted(range(len(views)), key=distance, reverse=True)
+    return sorted(spans, key=lambda span: [-abs(expected(span.axis.strides[n])) for n in leaders])
+
+
+def _copy_run(spans: list[_Span], views: Sequence[View]) -> _Span | None:
+    """The axis along which both sides of a copy are contiguous."""
+    into, source = views
+    runs = ((into.unit, source.unit), (into.unit, 0))
+    return next((span for span in spans if span.axis.strides in runs), None)
+
+
+def _nest(
+    action: Action,
+    views: Sequence[View],
+    kept: list[_Span],
+    summed: list[_Span],
+    vector: _Span | None,
+    lanes: int,
+    target: Target,
+) -> Nest:
+    everything = kept + summed
+    kept, summed = (_in_memory_order(spans, views, everything) for spans in (kept, summed))
+    summed.sort(key=lambda span: span is vector)
+    along_sum = any(span is vector for span in summed)
+    padded = [view.buffer.space == "local" for view in views]
+    axes = {span.labels: span.axis for span in everything}
+    if vector is not None:
+        # Writing past part of a run would land on the next part.
+        result = action.places[0]
+        padded[0] &= set(result.run) <= set(vector.labels) and result.lanes % lanes == 0
+        axis = replace(vector.axis, lanes=lanes)
+        roomy = not along_sum and all(p or not s for p, s in zip(padded, axis.strides, strict=True))
+        whole = axis.scaled_by is None or vector.length <= WHOLE_BLOCK_VECTORS * lanes
+        if roomy and whole and isinstance(axis.extent, int):
+            axis = replace(axis, extent=round_up(vector.length, lanes), scaled_by=None)
+        axes[vector.labels] = axis
+
+    def count(span: _Span) -> int:
+        return ceil_div(span.length, lanes) if span is vector else span.length
+
+    # Only a factor that is read once is a stream; one that is read again is in cache by then.
+    streamed = [
+        n
+        for n in range(1, len(views))
+        if views[n].buffer.space != "local" and all(span.axis.strides[n] for span in kept)
+    ]
+
+    def scatters(span: _Span) -> bool:
+        return any(abs(expected(span.axis.strides[n])) > 8 * CACHE_LINE for n in streamed)
+
+    sides = [Side(count(s), tuple(map(bool, s.axis.strides[1:])), scatters(s)) for s in kept]
+    depth = prod(map(count, summed))
+    streams = prod([span.length for span in summed if scatters(span)]) * max(len(streamed), 1)
+    tile = choose_tile(sides, depth, streams, action.dtype, target)
+    for span, unroll in zip(kept, tile, strict=True):
+        axes[span.labels] = replace(axes[span.labels], unroll=unroll)
+
+    results = prod(tile) * action.dtype.parts
+    budget = target.unroll_budget // (results * action.dtype.parts)
+    for span in reversed(summed):
+        axis = axes[span.labels]
+        constant = isinstance(axis.extent, int) and axis.scaled_by is None
+        if span is vector:
+            unroll, constant = max(min(PARALLEL_SUMS // results, count(span) // 4), 1), False
+        elif constant and span.length <= min(budget, 16):
+            unroll = span.length
+        else:
+            unroll, constant = 1, False
+        axes[span.labels], budget = replace(axis, unroll=unroll), budget // unroll
+        if not constant:
+            break
+    kept_axes, summed_axes = (tuple(axes[s.labels] for s in spans) for spans in (kept, summed))
+    return Nest(action.dtype, tuple(views), kept_axes, summed_axes, tuple(padded))
+
+
+def _transpose(
+    action: Action, spans: list[_Span], views: Sequence[View], target: Target
+) -> Transpose | None:
+    """A copy as a transpose, if that beats copying one element at a time."""
+    if views[0].dtype.parts != views[1].dtype.parts:
+        return None
+    if views[0].dtype.parts == 2:
+        # The two parts of a complex number are one more axis of an array of reals.
+        gaps: list[Size] = [view.imaginary or view.dtype.real.size for view in views]
+        spans = _merge([*spans, _Span((), Axis(2, tuple(gaps)), 2)])
+    into, source = (replace(view, dtype=view.dtype.real, imaginary=None) for view in views)
+    spans = _in_memory_order(spans, views, spans)
+    runs = [
+        next((n for n, span in enumerate(spans) if span.axis.strides[side] == view.unit), None)
+        for side, view in enumerate((into, source))
+    ]
+    if runs[0] is None or runs[1] is None or runs[0] == runs[1]:
+        return None
+    dtype, contiguous = action.dtype.real, (runs[0], runs[1])
+
+    def rate(side: int) -> float:
+        wide, narrow = spans[contiguous[side]], spans[contiguous[1 - side]]
+        return costs.transpose_rate(wide.length, narrow.length, side, dtype, target)
+
+    side = min(0, 1, key=rate)
+    if rate(side) >= costs.SCALAR_COPY_CYCLES:
+        return None
+    wide, narrow = contiguous[side], contiguous[1 - side]
+    lanes = costs.transpose_lanes(spans[wide].length, dtype, target)
+    axes = [span.axis for span in spans]
+    axes[wide] = replace(axes[wide], unroll=lanes)
+    axes[narrow] = replace(axes[narrow], unroll=min(target.piece(dtype), spans[narrow].length))
+    return Transpose(dtype, (into, source), tuple(axes), wide, narrow, side)

@@ -1,0 +1,161 @@
+"""A Plan: the loops that compute a Program, with every choice made.
+
+A Plan is a sequence of stages. A stage walks over blocks of some labels, on many threads, and for
+each block runs a few operations whose intermediates stay in that thread's scratch. There are two
+operations, `Nest` and `Transpose`, and every schedule is an arrangement of them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from einfuse.dtypes import DType
+from einfuse.planning.sizes import Size
+from einfuse.planning.target import Target
+from einfuse.program.graph import Label, Labels
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """An argument of the kernel, an intermediate that all threads share, or one block of one."""
+
+    space: Literal["argument", "shared", "local"]
+    position: int = 0
+    """For an argument, which one."""
+    size: Size = 0
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """Elements of a buffer, by label. A local buffer is indexed from the start of the block."""
+
+    buffer: Buffer
+    dtype: DType
+    strides: dict[Label, Size]
+    imaginary: Size | None = None
+    """Bytes from a real part to its imaginary part, where they are not side by side."""
+    part_stride: Size = 0
+    """For partial sums, bytes from those of one part of the split loop to those of the next."""
+
+    @property
+    def unit(self) -> int:
+        """The stride at which elements can be loaded as a vector."""
+        return self.dtype.size if self.imaginary is None else self.dtype.real.size
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A loop of an operation, over one or more merged labels."""
+
+    extent: Size
+    strides: tuple[Size, ...]
+    """For each view of the operation."""
+    scaled_by: Label | None = None
+    """A blocked label whose last block may be short. Its length multiplies `extent`."""
+    unroll: int = 1
+    lanes: int = 0
+    """Non-zero for the axis that vectors lie along. Then `unroll` counts vectors."""
+
+
+@dataclass(frozen=True)
+class Nest:
+    """`views[0] = sum(product(views[1:]))`, one register tile of the result at a time.
+
+    With no factors it writes zeros, and with one factor and no sum it is a copy.
+    """
+
+    dtype: DType
+    views: tuple[View, ...]
+    kept: tuple[Axis, ...]
+    summed: tuple[Axis, ...]
+    padded: tuple[bool, ...]
+    """For each view, whether a whole vector may be touched where only part of one is left."""
+    continues: Labels = ()
+    """Blocked labels that are summed. After their first block, the result is added to."""
+
+
+@dataclass(frozen=True)
+class Transpose:
+    """`views[0] = views[1]`, where the two are contiguous along different axes.
+
+    One side moves whole vectors along the `wide` axis, and the other moves pieces of vectors along
+    the `narrow` axis. Both are positions in `axes`, and their `unroll` is the size of a step.
+    """
+
+    dtype: DType
+    views: tuple[View, View]
+    axes: tuple[Axis, ...]
+    wide: int
+    narrow: int
+    whole_side: int
+
+
+Operation = Nest | Transpose
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A walk over a label, a block at a time."""
+
+    label: Label
+    extent: Size
+    block: int
+    max_parts: int | None
+    """Into how many parts threads may divide it; None for as many as there is work for."""
+    splits_sum: bool = False
+    """It always has `max_parts` parts, and each makes partial sums for the next stage to merge."""
+
+
+@dataclass(frozen=True)
+class Level:
+    """What runs at one depth of a stage's loops, before and after the loops within."""
+
+    before: tuple[Operation, ...]
+    after: tuple[Operation, ...]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Nested loops, outermost first. `levels[d]` runs inside the first `d` of them."""
+
+    schedule: str
+    steps: tuple[str, ...]
+    loops: tuple[Loop, ...]
+    levels: tuple[Level, ...]
+    offsets: dict[Buffer, int]
+    """Where each local buffer lies in a thread's scratch."""
+    local_bytes: int
+    blocks_per_task: int
+    """The fewest innermost blocks that are worth a task."""
+
+    @property
+    def operations(self) -> list[Operation]:
+        """In the order that they first run."""
+        way_in = [operation for level in self.levels for operation in level.before]
+        return way_in + [operation for level in self.levels[::-1] for operation in level.after]
+
+
+@dataclass(frozen=True)
+class Requirements:
+    """What a caller must check and provide. It is all that is kept of a Plan beside its code."""
+
+    ranges: tuple[tuple[Size, int, int], ...]
+    """The Plan is right only while each of these sizes lies between its two bounds."""
+    slots: tuple[tuple[Size, ...], ...]
+    """Pieces of shared scratch. Each must hold the largest of its sizes."""
+    local_bytes: int
+    """Scratch for one thread."""
+    threads: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: Target
+    stages: tuple[Stage, ...]
+    symbols: int
+    slot_of: dict[Buffer, int]
+    requirements: Requirements
+    names: dict[Label, str]
+    flops: int
+    bytes_moved: int

@@ -1,0 +1,37 @@
+"""Stream: one step, straight from and to memory. It takes any strides, so it is the general case."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from einfuse.planning.draft import Action, Draft, Group
+from einfuse.planning.schedules.vectors import runs_of, suits
+
+
+def propose(group: Group) -> Iterator[Draft]:
+    if len(group.steps) > 1:
+        return
+    (step,) = group.steps
+    factors = [group.sources[factor] for factor in step.factors]
+    result = group.destination(step)
+    if result is not None and len(factors) == 1 and factors[0].labels and not step.summed:
+        if set(factors[0].labels) == set(result.labels):
+            copy = Action(step.dtype.arithmetic, (result, *factors))
+            yield Draft("stream", group, [copy], {step.result: result})
+            return
+
+    lanes = group.lanes(step.dtype)
+    places = [*factors, result] if result else factors
+    vectors = dict.fromkeys(run for place in places for run in runs_of(place, lanes, group.space))
+    choices = [
+        (vector, lanes)
+        for vector in vectors
+        if suits(vector, step) and all(place.is_aligned_with(vector) for place in places)
+    ]
+    # One element at a time; a sum with few results still needs several totals in flight.
+    few = step.summed and group.space.volume(step.result.labels) < 8
+    choices.append(((max(step.summed, key=group.space.sizes.__getitem__),) if few else (), 1))
+    for vector, width in choices:
+        draft = Draft("stream", group)
+        draft.compute(step, factors, vector, width)
+        yield draft

@@ -1,0 +1,94 @@
+"""Builds a stage from a draft and its blocks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from math import ceil, prod
+
+from einfuse.planning.blocking import Blocking
+from einfuse.planning.draft import Action, Place, share
+from einfuse.planning.operations import make_operation
+from einfuse.planning.plan import Level, Loop, Operation, Stage, View
+from einfuse.planning.scratch import block_view, local_offsets
+from einfuse.planning.sizes import Size, ceil_div
+from einfuse.planning.steps import Space, Step, stored
+from einfuse.planning.traffic import depth_of
+from einfuse.program.graph import Label
+
+UNBOUNDED = 1 << 62
+SETUP_SHARE = 1 / 64
+"""The most of a task that may go to work which every task repeats, once each thread has one."""
+
+
+@dataclass
+class Built:
+    """A stage, and what it leaves for the Plan to see to."""
+
+    stage: Stage
+    ranges: list[tuple[Size, int, int]] = field(default_factory=list)
+    merges: list[Step] = field(default_factory=list)
+    """Steps that add up its partial sums."""
+
+
+def build_stage(blocking: Blocking, threads: int) -> Built:
+    draft, estimate = blocking.draft, blocking.estimate
+    space, target = draft.group.space, draft.group.target
+    blocks, (parts, split) = dict(blocking.blocks), estimate.sharing
+    summed = {label for action in draft.actions for label in action.summed}
+    loops = {}
+    for label in blocking.order:
+        if blocks[label] < space.sizes[label] or space.is_variable(label):
+            # A label that fits one block now may be long in another call.
+            may_grow = blocks[label] >= space.sizes[label] and label not in summed
+            most = parts.get(label, None if may_grow else 1)
+            loops[label] = Loop(label, space.extents[label], blocks[label], most, label == split)
+
+    ranges: list[tuple[Size, int, int]] = []
+    for label in blocks:
+        if label not in loops and space.is_variable(label):
+            blocks[label] = 1 << (blocks[label] - 1).bit_length()
+            ranges.append((space.extents[label], 0, blocks[label]))
+    places = dict.fromkeys(place for action in draft.actions for place in action.places)
+    views = {place: place.view or block_view(place, blocks, target) for place in places}
+
+    merges = []
+    if split is not None:
+        count = parts[split] or 1
+        ranges.append((space.extents[split], (count - 1) * blocks[split] + 1, UNBOUNDED))
+        part = space.add("part", count)
+        for action in draft.actions:
+            if action.places[0].view is not None:
+                views[action.places[0]], merge = _partial_sums(action, part, space)
+                merges.append(merge)
+
+    before: list[list[Operation]] = [[] for _ in range(len(loops) + 1)]
+    after: list[list[Operation]] = [[] for _ in range(len(loops) + 1)]
+    written_at: dict[Place, int] = {}
+    for action in draft.actions:
+        depth = written_at[action.places[0]] = depth_of(action, list(loops))
+        waits = any(written_at.get(place, 0) > depth for place in action.places[1:])
+        operation = make_operation(action, [views[p] for p in action.places], loops, space, target)
+        (after if waits else before)[depth].append(operation)
+    levels = tuple(Level(tuple(b), tuple(a)) for b, a in zip(before, after, strict=True))
+
+    count = prod([ceil_div(space.sizes[label], loop.block) for label, loop in loops.items()])
+    least = max(target.task_cycles, min(estimate.setup / SETUP_SHARE, estimate.work / threads))
+    # A power of two, so that plans for nearby sizes come out the same and share their code.
+    per_task = 1 << (ceil(least * count / estimate.work).bit_length() - 1)
+    steps = tuple(space.spell(step) for step in draft.group.steps)
+    offsets, size = local_offsets(levels)
+    stage = Stage(draft.schedule, steps, tuple(loops.values()), levels, offsets, size, per_task)
+    return Built(stage, ranges, merges)
+
+
+def _partial_sums(action: Action, part: Label, space: Space) -> tuple[View, Step]:
+    """A view that stands in for an action's result, and the step that merges it into the real one."""
+    home = action.places[0]
+    assert home.view is not None
+    # The action was vectorised for the real result, so the same run must be contiguous here.
+    run = action.vector if home.run[-len(action.vector) :] == action.vector else home.run
+    partial = share(Place(action.dtype, (part, *home.labels), run), space).view
+    assert partial is not None
+    strides = {label: partial.strides[label] for label in home.labels}
+    view = replace(partial, strides=strides, part_stride=partial.strides[part])
+    return view, Step(action.dtype, stored(home.view), (stored(partial),))

@@ -1,0 +1,222 @@
+"""Estimates the time of a whole stage with given blocks: arithmetic, caches and threads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import gcd, prod
+from typing import NamedTuple
+
+from einfuse.planning.costs import Blocks, action_cycles, volume
+from einfuse.planning.draft import Action, Draft, Place
+from einfuse.planning.sizes import ceil_div, expected
+from einfuse.planning.target import CACHE_LINE, Settings
+from einfuse.program.graph import Label, Labels
+
+STAGE_CYCLES = 40
+HANDOFF_CYCLES = 2500
+"""Handing tasks to other threads and waiting for the last."""
+WRITE_WEIGHT = 1.5
+"""A line that is written is also read first."""
+USABLE_CACHE = 0.7
+"""The share of a cache that blocks can fill before they start to evict each other."""
+
+
+class Sharing(NamedTuple):
+    """How threads divide a stage. Loops that are not named stay whole."""
+
+    parts: dict[Label, int | None]
+    split_sum: Label | None = None
+
+
+class Estimate(NamedTuple):
+    cycles: float
+    """From start to end, on all threads."""
+    work: float
+    """Cycles on one thread, if every block fitted in cache."""
+    footprint: int
+    """Bytes touched in one pass of the innermost loop."""
+    setup: float
+    """Cycles that every task repeats."""
+    sharing: Sharing
+
+
+class _Touch(NamedTuple):
+    """An action's use of a place in memory."""
+
+    labels: Labels
+    size: int
+    run: int
+    continued_by: Label | None
+    weight: float
+
+
+class _Block(NamedTuple):
+    """One action on one block."""
+
+    cycles: float
+    scratch: int
+    touches: list[_Touch]
+
+
+class Model:
+    """Prices the blockings of one draft. `order` is the nesting of its loops, outermost first."""
+
+    def __init__(self, draft: Draft, order: Labels, settings: Settings) -> None:
+        self.actions, self.order = draft.actions, order
+        self.sizes, self.target = draft.group.space.sizes, settings.target
+        self.threads = settings.threads
+        self.summed = {label for action in self.actions for label in action.summed}
+        memory = {place for action in self.actions for place in action.places if place.view}
+        self.far_rate = self._rate(sum(self._bytes(place, self.sizes) for place in memory))
+        self.exported = sum(self._bytes(place, self.sizes) for place in draft.exports.values())
+        self._known: list[dict[tuple[int, ...], _Block]] = [{} for _ in self.actions]
+
+    def estimate(self, blocks: Blocks) -> Estimate:
+        loops = [label for label in self.order if blocks[label] < self.sizes[label]]
+        trips = [ceil_div(self.sizes[label], blocks[label]) for label in loops]
+        depths = [depth_of(action, loops) for action in self.actions]
+        pieces = [self._block(n, blocks) for n in range(len(self.actions))]
+        footprint = max(piece.scratch for piece in pieces)
+        for piece, depth in zip(pieces, depths, strict=True):
+            if depth == len(loops):
+                footprint += sum(touch.size for touch in piece.touches)
+            elif len(pieces) > 2:
+                footprint += piece.scratch // 2
+
+        near_rate, cached_rate = self._rate(footprint), self.target.l2_cycles_per_byte
+        # Register tiles read their operands many times over, which is free only from L2.
+        slowdown = 1 + 8 * max(near_rate - cached_rate, 0)
+        by_depth = [0.0] * (len(loops) + 1)
+        work = 0.0
+        for piece, depth in zip(pieces, depths, strict=True):
+            runs = prod(trips[:depth])
+            near, far = float(runs * piece.scratch), 0.0
+            for touch in piece.touches:
+                again, cycles = self._stream(touch, loops[:depth], trips[:depth])
+                near, far = near + again, far + cycles
+            work += runs * piece.cycles + near * cached_rate + far
+            by_depth[depth] += runs * piece.cycles * slowdown + near * near_rate + far
+        cycles, sharing = self._share(loops, trips, by_depth)
+        return Estimate(STAGE_CYCLES + cycles, work, footprint, by_depth[0], sharing)
+
+    def _block(self, position: int, blocks: Blocks) -> _Block:
+        action = self.actions[position]
+        key = tuple([blocks[label] for label in action.labels])
+        known = self._known[position].get(key)
+        if known is None:
+            scratch = sum([self._bytes(p, blocks) for p in action.places if p.view is None])
+            touches = [self._touch(action, p, blocks) for p in action.places if p.view is not None]
+            known = _Block(action_cycles(action, blocks, self.target), scratch, touches)
+            self._known[position][key] = known
+        return known
+
+    def _bytes(self, place: Place, blocks: Blocks) -> int:
+        return volume(place.labels, blocks) * place.dtype.size
+
+    def _touch(self, action: Action, place: Place, blocks: Blocks) -> _Touch:
+        assert place.view is not None
+        strides = place.view.strides
+        # A gap shorter than a cache line is fetched along with the elements around it.
+        run, rows, continued_by = place.dtype.size, volume(place.labels, blocks), None
+        for label in place.labels[::-1]:
+            stride = abs(expected(strides[label]))
+            if stride > max(run, CACHE_LINE):
+                break
+            run, rows = max(run, stride * blocks[label]), rows // blocks[label]
+            if blocks[label] < self.sizes[label]:
+                continued_by = label
+                break
+        size = rows * max(run, CACHE_LINE if continued_by is None else 0)
+        if rows > self.target.prefetch_streams:
+            continued_by = None
+        # A register tile walks down the summed labels before it moves along the run.
+        walked = [
+            label
+            for label in action.summed
+            if abs(expected(strides.get(label, 0))) > 8 * CACHE_LINE and label != place.labels[-1]
+        ]
+        if volume(walked, blocks) > self.target.prefetch_streams:
+            inner = place.labels[-1]
+            width = blocks[inner] * place.dtype.size if inner in action.summed else 3 * CACHE_LINE
+            run, continued_by = min(run, width), None
+        weight = WRITE_WEIGHT if place is action.places[0] else 1
+        return _Touch(place.labels, size, run, continued_by, weight)
+
+    def _stream(
+        self, touch: _Touch, loops: Sequence[Label], trips: Sequence[int]
+    ) -> tuple[float, float]:
+        """Bytes read again straight away, and cycles spent on all the other reads."""
+        followed = bool(loops) and loops[-1] == touch.continued_by
+        weight = touch.weight * (1 if followed else 1 + self.target.run_start_bytes / touch.run)
+        again, far = 0.0, 0.0
+        swept, outside = touch.size, prod(trips)
+        for label, count in zip(loops[::-1], trips[::-1], strict=True):
+            outside //= count
+            if label in touch.labels:
+                swept *= count
+            elif swept == touch.size:
+                again += (count - 1) * outside * swept
+            else:
+                far += (count - 1) * outside * swept * self._rate(2 * swept)
+        return again, weight * (far + swept * self.far_rate)
+
+    def _rate(self, footprint: int) -> float:
+        """Cycles for each byte that is read again after `footprint` other bytes."""
+        target = self.target
+        rate, previous = 0.0, 0.0
+        for capacity, missed in (
+            (target.l1_bytes, target.l2_cycles_per_byte),
+            (target.l2_bytes, target.l3_cycles_per_byte),
+            (target.l3_bytes, target.memory_cycles_per_byte),
+        ):
+            excess = footprint / (capacity * USABLE_CACHE) - 1
+            if excess <= 0:
+                break
+            rate, previous = rate + (missed - previous) * min(excess, 1), missed
+        return rate
+
+    def _share(
+        self, loops: Sequence[Label], trips: Sequence[int], by_depth: Sequence[float]
+    ) -> tuple[float, Sharing]:
+        """The best way to divide the loops between threads, and the time that it takes."""
+        total, setup = sum(by_depth), by_depth[0]
+        # Dividing a loop repeats the work that was hoisted out of it.
+        hoisted = [sum(by_depth[1 : depth + 1]) for depth in range(len(loops))]
+        kept = [n for n, label in enumerate(loops) if label not in self.summed]
+        free: dict[Label, int | None] = {loops[n]: None for n in kept if not hoisted[n]}
+        tasks = prod([trips[n] for n in kept if not hoisted[n]])
+        if self.threads == 1 or total < 2 * self.target.task_cycles:
+            return total, Sharing(free)
+
+        def elapsed(count: int, extra: float) -> float:
+            rounds = ceil_div(count, self.threads)
+            # Few, large tasks leave threads idle whenever one core is slower.
+            unevenness = 1 + 0.04 / rounds
+            return HANDOFF_CYCLES + setup + (total - setup + extra) * unevenness * rounds / count
+
+        options = [(elapsed(tasks, 0), Sharing(free))]
+        if tasks >= self.threads * self.target.tasks_per_thread:
+            return options[0]
+        for n, label in enumerate(loops):
+            parts = min(trips[n], self.threads // gcd(tasks, self.threads))
+            if label in free or parts == 1:
+                continue
+            if label in self.summed:
+                merge = self.exported * 4 * self.target.l3_cycles_per_byte
+                if (merge + hoisted[n] + setup) * 400 < total and trips[n] >= 16 * parts:
+                    parts *= 4
+                extra = hoisted[n] * (parts - 1) + merge * parts + HANDOFF_CYCLES
+                sharing = Sharing({**free, label: parts}, label)
+            else:
+                extra, sharing = hoisted[n] * (parts - 1), Sharing({**free, label: parts})
+            uneven = ceil_div(trips[n], parts) * parts / trips[n]
+            options.append((elapsed(tasks * parts, extra) * uneven, sharing))
+        return min(options, key=lambda option: option[0])
+
+
+def depth_of(action: Action, loops: Sequence[Label]) -> int:
+    """How many loops an action must lie in. It is hoisted out of the rest."""
+    depth = len(loops)
+    while depth and loops[depth - 1] not in action.labels:
+        depth -= 1
+    return depth

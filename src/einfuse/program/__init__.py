@@ -1,0 +1,1 @@
+"""What to compute: the graph, its shapes, and the notation that builds it."""

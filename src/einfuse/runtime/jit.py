@@ -1,0 +1,97 @@
+"""Compiles IR to object code, and loads object code into this process."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+import threading
+import weakref
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from einfuse.errors import TargetError
+from einfuse.planning.target import Target
+
+LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
+
+lock = threading.RLock()
+"""Held while planning, compiling or changing a cache, and so that a fork finds all of them whole."""
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+_retired: list[Any] = []
+"""Engines whose code is no longer used. Closing one takes locks, so it waits for the next load."""
+
+
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    try:
+        backend = llvm.Target.from_triple(target.triple)
+    except RuntimeError:
+        raise TargetError(f"this build of llvmlite cannot compile for {target.name}") from None
+    return backend.create_target_machine(cpu=target.cpu, features=target.features, opt=2, jit=True)
+
+
+@contextmanager
+def _parsed(ir: str, target: Target) -> Iterator[tuple[Any, Any]]:
+    # A context keeps every constant that it has seen, so each module gets its own.
+    with lock, _machine(target) as machine, llvm.create_context() as context:
+        header = (
+            f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"\n'
+        )
+        with llvm.parse_assembly(header + ir, context) as module:
+            module.verify()
+            yield machine, module
+
+
+def compile_object(ir: str, target: Target) -> bytes:
+    with _parsed(ir, target) as (machine, module):
+        return bytes(machine.emit_object(module))
+
+
+def compile_assembly(ir: str, target: Target) -> str:
+    with _parsed(ir, target) as (machine, module):
+        return str(machine.emit_assembly(module))
+
+
+class Code:
+    """Loaded object code, which is unloaded once nothing refers to it."""
+
+    def __init__(self, image: bytes, target: Target, imports: Mapping[str, int] = {}) -> None:
+        check_imports(image, imports)
+        with lock:
+            while _retired:
+                _retired.pop().close()
+            for name, address in imports.items():
+                llvm.add_symbol(name, address)
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(image))
+            self._engine.finalize_object()
+        weakref.finalize(self, _retired.append, self._engine).atexit = False
+
+    def address(self, function: str) -> int:
+        with lock:
+            return int(self._engine.get_function_address(function))
+
+    def keep_forever(self) -> None:
+        """For code that other threads and libraries may still call as the process exits."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+
+def check_imports(image: bytes, allowed: Collection[str]) -> None:
+    """Refuse code that calls a routine which we did not provide; the loader would abort on it."""
+    if not image.startswith(b"\x7fELF"):
+        return
+    with lock, llvm.ObjectFileRef.from_data(image) as file:
+        # The iterator hands out one object again and again, so read each section at once.
+        tables = {
+            s.name(): s.data() for s in file.sections() if s.name() in (b".symtab", b".strtab")
+        }
+    for start, _, _, section, _, _ in struct.iter_unpack("<IBBHQQ", tables.get(b".symtab", b"")):
+        name = tables[b".strtab"][start : tables[b".strtab"].index(0, start)].decode()
+        if name and section == 0 and name not in allowed and name != "_GLOBAL_OFFSET_TABLE_":
+            raise TargetError(f"the generated code needs {name!r}, which einfuse does not provide")

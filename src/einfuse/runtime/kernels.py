@@ -1,0 +1,112 @@
+"""Gets the code for a Program: from memory, from disk, or by planning and compiling it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import astuple
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from einfuse.codegen.kernel import ENTRY, emit_kernel
+from einfuse.planning.plan import Requirements
+from einfuse.planning.planner import make_plan
+from einfuse.planning.signature import Signature
+from einfuse.planning.sizes import Size, Symbolic
+from einfuse.planning.target import Settings
+from einfuse.program.graph import Program
+from einfuse.runtime import disk, jit
+from einfuse.runtime.host import require_runnable
+
+MAX_KERNELS = 512
+"""Past this many in memory, the half that was used longest ago is unloaded."""
+
+
+class CacheStats(NamedTuple):
+    """Kernels that this process has compiled, has read from disk, and holds in memory now."""
+
+    compiled: int
+    disk_hits: int
+    loaded: int
+
+
+class Executable(NamedTuple):
+    entry: int
+    requirements: Requirements
+    code: jit.Code
+    """Keeps `entry` loaded."""
+
+
+_executables: dict[str, Executable] = {}
+_loaded: WeakValueDictionary[str, jit.Code] = WeakValueDictionary()
+_counts = {"compiled": 0, "disk_hits": 0}
+on_eviction: list[Callable[[], None]] = []
+"""Called so that holders of executables can let go of them."""
+
+
+def cache_stats() -> CacheStats:
+    """How many kernels this process has compiled, has read from disk, and holds in memory."""
+    return CacheStats(_counts["compiled"], _counts["disk_hits"], len(_loaded))
+
+
+class Recipe:
+    """All that is needed to make one executable, at any time. `values` are the planned sizes."""
+
+    def __init__(
+        self, program: Program, signature: Signature, values: Sequence[int], settings: Settings
+    ) -> None:
+        self.program, self.signature, self.settings = program, signature, settings
+        self.values = tuple(values)
+        self.key = disk.make_key(program, signature, self.values, settings)
+
+    def executable(self) -> Executable:
+        with jit.lock:
+            executable = _executables.pop(self.key, None) or self._from_disk() or self._build()
+            _executables[self.key] = executable
+            if len(_executables) > MAX_KERNELS:
+                for key in list(_executables)[: MAX_KERNELS // 2]:
+                    del _executables[key]
+                for release in on_eviction:
+                    release()
+            return executable
+
+    def _from_disk(self) -> Executable | None:
+        require_runnable(self.settings.target)
+        if (stored := disk.read(self.key)) is None:
+            return None
+        code_key, (ranges, slots, local_bytes, threads) = json.loads(stored)
+        if (code := self._load(code_key)) is None:
+            return None
+        ranges = tuple((_read_size(size), low, high) for size, low, high in ranges)
+        slots = tuple(tuple(map(_read_size, slot)) for slot in slots)
+        return Executable(
+            code.address(ENTRY), Requirements(ranges, slots, local_bytes, threads), code
+        )
+
+    def _build(self) -> Executable:
+        target = self.settings.target
+        plan = make_plan(self.program, self.signature, self.settings)
+        ir = emit_kernel(plan)
+        # Plans for different sizes often come out as the same code.
+        code_key = disk.make_key(ir, target)
+        if (code := self._load(code_key)) is None:
+            image = jit.compile_object(ir, target)
+            _counts["compiled"] += 1
+            code = _loaded[code_key] = jit.Code(image, target)
+            disk.write(code_key, image)
+        disk.write(self.key, json.dumps([code_key, astuple(plan.requirements)]).encode())
+        return Executable(code.address(ENTRY), plan.requirements, code)
+
+    def _load(self, code_key: str) -> jit.Code | None:
+        code = _loaded.get(code_key)
+        if code is None and (image := disk.read(code_key)) is not None:
+            _counts["disk_hits"] += 1
+            code = _loaded[code_key] = jit.Code(image, self.settings.target)
+        return code
+
+
+def _read_size(stored: Any) -> Size:
+    if isinstance(stored, int):
+        return stored
+    terms, value = stored
+    return Symbolic(tuple((tuple(symbols), factor) for symbols, factor in terms), value)
