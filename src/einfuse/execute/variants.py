@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import chain
 from math import log2
 from typing import NamedTuple
 
@@ -24,9 +25,9 @@ PATIENCE = 4
 """After this many kernels, larger extents that have changed become arguments. After twice as many,
 small ones do too."""
 MAX_VARIANTS = 32
-REPLAN_FACTOR = 16
+REPLAN_FACTOR = 32
 """A plan serves sizes within this factor of those that it was made for."""
-HUGE_BATCH = 1 << 17
+HUGE_BATCH = 1 << 16
 """Past this, the size of a lone batch no longer changes the plan."""
 
 
@@ -52,22 +53,21 @@ class Specialiser:
                 signatures[variable] = make_signature(self.program, dimensions, layouts, variable)
             return signatures[variable]
 
-        alike = [variant for variant in self.variants if variant.dimensions.axes == dimensions.axes]
-        for planned, variable, recipe in alike:
-            if _is_near(planned.extents, dimensions.extents, variable):
+        for planned, variable, recipe in self.variants:
+            if planned.axes == dimensions.axes and _is_near(planned, dimensions, variable):
                 signature, values = signature_for(variable)
                 if signature == recipe.signature and _admits(recipe.executable(), values):
                     return recipe, values
 
-        variable = self._variable(dimensions, alike)
+        variable = self._variable(dimensions)
         signature, values = signature_for(variable)
         recipe = Recipe(self.program, signature, values, self.settings)
         variant = Variant(dimensions, variable, recipe)
         self.variants = [*self.variants[1 - MAX_VARIANTS :], variant]
         return recipe, values
 
-    def _variable(self, dimensions: Dimensions, earlier: Sequence[Variant]) -> frozenset[int]:
-        extents = dimensions.extents
+    def _variable(self, dimensions: Dimensions) -> frozenset[int]:
+        extents, earlier = dimensions.extents, self.variants
         leading = {axes[0] for result in self.program.results if (axes := dimensions.axes[result])}
         variable = {
             d
@@ -76,15 +76,17 @@ class Specialiser:
         }
         is_tiny = max(extents) <= SMALL_EXTENT
         for before, was_variable, _ in earlier:
-            changed = {d for d, extent in enumerate(extents) if extent != before.extents[d]}
+            pairs = zip(chain(*dimensions.axes), chain(*before.axes), strict=True)
+            moved = [(d, old) for d, old in pairs if extents[d] != before.extents[old]]
+            changed = {d for d, old in moved if d not in variable or old not in was_variable}
             # One extent that changes on its own is most likely a batch.
-            alone = len(changed - variable) == 1 and not changed & variable - was_variable
+            alone = len(changed) == 1
             for d in changed:
                 if extents[d] > SMALL_EXTENT:
                     opens = alone or len(earlier) >= PATIENCE
                 else:
                     opens = (alone and (d in leading or is_tiny)) or len(earlier) >= 2 * PATIENCE
-                if opens and extents[d]:
+                if opens and extents[d] > 1:
                     variable = variable | {d}
         return frozenset(variable)
 
@@ -94,7 +96,8 @@ def specialiser(program: Program, settings: Settings) -> Specialiser:
     return Specialiser(program, settings)
 
 
-def _is_near(planned: Sequence[int], actual: Sequence[int], variable: frozenset[int]) -> bool:
+def _is_near(one: Dimensions, other: Dimensions, variable: frozenset[int]) -> bool:
+    planned, actual = one.extents, other.extents
     if any(
         n != m for d, (n, m) in enumerate(zip(planned, actual, strict=True)) if d not in variable
     ):

@@ -42,6 +42,8 @@ class Target:
     """Multiply-adds in one unrolled tile. More saves loop overhead and costs compile time."""
     task_cycles: int = 12_000
     """The least work that is worth handing to another thread."""
+    handoff_cycles: int = 2500
+    """Handing tasks to other threads and waiting for the last."""
     tasks_per_thread: int = 8
     """More tasks even out busy cores, and repeat what each task sets up."""
     single_sum_terms: int = 512

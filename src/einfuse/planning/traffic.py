@@ -13,8 +13,6 @@ from einfuse.planning.target import CACHE_LINE, Settings
 from einfuse.program.graph import Label, Labels
 
 STAGE_CYCLES = 40
-HANDOFF_CYCLES = 2500
-"""Handing tasks to other threads and waiting for the last."""
 WRITE_WEIGHT = 1.5
 """A line that is written is also read first."""
 USABLE_CACHE = 0.7
@@ -192,7 +190,7 @@ class Model:
             rounds = ceil_div(count, self.threads)
             # Few, large tasks leave threads idle whenever one core is slower.
             unevenness = 1 + 0.04 / rounds
-            return HANDOFF_CYCLES + setup + (total - setup + extra) * unevenness * rounds / count
+            return self.target.handoff_cycles + setup + (total - setup + extra) * unevenness * rounds / count
 
         options = [(elapsed(tasks, 0), Sharing(free))]
         if tasks >= self.threads * self.target.tasks_per_thread:
@@ -205,7 +203,7 @@ class Model:
                 merge = self.exported * 4 * self.target.l3_cycles_per_byte
                 if (merge + hoisted[n] + setup) * 400 < total and trips[n] >= 16 * parts:
                     parts *= 4
-                extra = hoisted[n] * (parts - 1) + merge * parts + HANDOFF_CYCLES
+                extra = hoisted[n] * (parts - 1) + merge * parts + self.target.handoff_cycles
                 sharing = Sharing({**free, label: parts}, label)
             else:
                 extra, sharing = hoisted[n] * (parts - 1), Sharing({**free, label: parts})

@@ -1,0 +1,14 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+_common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=40, derandomize=True, **_common)
+settings.register_profile("long", max_examples=int(os.environ.get("EXAMPLES", "1000")), **_common)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _private_kernel_cache(tmp_path_factory):
+    os.environ["EINFUSE_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))

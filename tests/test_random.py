@@ -1,0 +1,59 @@
+"""Random expressions, layouts and types against NumPy, with each schedule and target forced."""
+
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import einfuse as ef
+from einfuse.planning.schedules import SCHEDULES
+from einfuse.planning.target import TARGETS
+from tests.strategies import contractions
+from tests.support import LAYOUTS, assert_matches, cramped, laid_out, shaped_like, site_for, threads
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@given(case=contractions(), tight=st.booleans(), count=st.sampled_from([1, 2, 3]))
+def test_every_schedule_on_every_target(schedule, target, case, tight, count):
+    target = cramped(shaped_like(target)) if tight else shaped_like(target)
+    operands = case.operands()
+    with threads(count):
+        result = site_for(case.subscripts, len(operands), target, schedule)(tuple(operands))
+    assert_matches(result, case.subscripts, operands)
+
+
+@given(case=contractions(), layout=st.sampled_from(LAYOUTS[:-1]))
+def test_out_in_any_layout(case, layout):
+    operands = case.operands()
+    fresh = np.asarray(ef.einsum(case.subscripts, *operands))
+    out = laid_out(np.random.default_rng(case.seed), np.ones_like(fresh), layout)
+    site = site_for(case.subscripts, len(operands), cramped(shaped_like("avx2")))
+    assert site(tuple(operands), out) is out
+    assert_matches(out, case.subscripts, operands)
+
+
+@patch("einfuse.execute.variants.LARGE_EXTENT", 1)
+@given(case=contractions(largest=30_000), tight=st.booleans())
+def test_kernels_with_variable_extents(case, tight):
+    target = cramped(shaped_like("avx2")) if tight else shaped_like("avx512")
+    site = site_for(case.subscripts, len(case.shapes), target)
+    generator = np.random.default_rng(case.seed)
+    extents = {extent for shape in case.shapes for extent in shape}
+    for _ in range(3):
+        moved = {n: n if n < 2 else max(round(n * generator.uniform(0.4, 1.6)), 2) for n in extents}
+        shapes = [tuple(moved[n] for n in shape) for shape in case.shapes]
+        operands = replace(case, shapes=shapes).operands()
+        assert_matches(site(tuple(operands)), case.subscripts, operands)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@given(case=contractions(largest=20_000))
+def test_every_target_compiles(target, case):
+    assembly = ef.compile(case.subscripts, *case.operands(), target=target).source("asm")
+    assert "run:" in assembly
+    # Helper routines, which the JIT lacks, all have names that start like this.
+    assert not [line for line in assembly.splitlines() if "__" in line or "memset" in line]

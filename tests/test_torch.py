@@ -1,0 +1,103 @@
+"""einsum on torch tensors."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from torch.autograd import forward_ad
+from torch.testing import assert_close
+
+import einfuse as ef
+from tests.strategies import contractions
+from tests.support import assert_matches, threads
+
+TYPES = ["bool", "uint8", "int32", "int64", "float16", "float32", "float64", "complex64"]
+
+
+@given(case=contractions(types=TYPES, layouts=("F", "shuffled", "gapped")))
+def test_random_contractions(case):
+    arrays = [array.astype(case.types[0]) for array in case.operands()]
+    result = ef.einsum(case.subscripts, *map(torch.from_numpy, arrays))
+    assert result.is_contiguous()
+    assert_matches(result.numpy(), case.subscripts, arrays)
+
+
+def test_numpy_operands_and_numbers_go_along():
+    result = ef.einsum("i,i,i,->i", np.float32([1, 2]), torch.tensor([3, 4]), [1, 1], 0.5)
+    assert_close(result, torch.tensor([1.5, 4.0]))
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (torch.ones(2, dtype=torch.int64), torch.ones(2, dtype=torch.float16)),
+        (torch.ones(2, dtype=torch.bfloat16), torch.ones(2, dtype=torch.float16)),
+        (torch.ones(2), torch.ones((), dtype=torch.float64)),
+        (torch.ones(2, dtype=torch.int32), 0.5),
+        (torch.ones(2, dtype=torch.bfloat16), 2),
+    ],
+)
+def test_promotion_is_torchs(pair):
+    assert_close(ef.einsum("...,...", *pair), pair[0] * pair[1])
+
+
+def test_lazy_conjugates_and_negations_are_seen_after_a_warm_call():
+    z = torch.tensor([1 + 2j, 3 + 4j])
+    for plain, lazy in ((z, z.conj()), (z.imag, z.conj().imag)):
+        assert_close(ef.einsum("i->", plain), plain.sum())
+        assert_close(ef.einsum("i->", lazy), lazy.sum())
+
+
+def test_a_gradient_is_never_dropped_after_a_warm_call():
+    a = torch.ones(3)
+    assert ef.einsum("i,i", a, a) == 3
+    with pytest.raises(ef.GradientError, match="operand 1"):
+        ef.einsum("i,i", a, torch.ones(3, requires_grad=True))
+    with forward_ad.dual_level(), pytest.raises(ef.GradientError):
+        ef.einsum("i,i", a, forward_ad.make_dual(torch.ones(3), a))
+    with pytest.raises(ef.GradientError):
+        torch.func.grad(lambda x: ef.einsum("i,i", x, a))(a)
+    with torch.no_grad():
+        assert ef.einsum("i,i", a, torch.nn.Parameter(a)) == 3
+
+
+def test_out_bumps_the_version_counter():
+    weight, saved = torch.ones(2, requires_grad=True), torch.ones(2)
+    for _ in range(2):
+        loss = (weight * saved).sum()
+        assert ef.einsum("ij->i", torch.ones(2, 3), out=saved) is saved
+        assert saved.tolist() == [3, 3]
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_out_may_overlap_and_may_be_numpy():
+    a = torch.arange(9.0).reshape(3, 3)
+    expected, out = a @ a, np.zeros((3, 3), np.float32)
+    assert ef.einsum("ij,jk", a, a, out=out) is out
+    ef.einsum("ij,jk", a, a, out=a)
+    assert_close(a, expected)
+    assert_close(torch.from_numpy(out), expected)
+
+
+def test_workers_flush_denormals_when_the_caller_does():
+    tiny = np.full(1_000_000, 1e-30, np.float32)
+    with threads(2):
+        assert ef.einsum("i,->i", tiny, 1e-10).all()
+        torch.set_flush_denormal(True)
+        results = [ef.einsum("i,->i", tiny, 1e-10) for _ in range(20)]
+        torch.set_flush_denormal(False)
+    assert not np.any(results)
+
+
+@pytest.mark.parametrize(
+    ("tensor", "message"),
+    [
+        (torch.ones(2, device="meta"), "on meta"),
+        (torch.ones(2).to_sparse(), "not a dense tensor"),
+        (torch.ones(2).to(torch.float8_e5m2), "type float8_e5m2"),
+    ],
+)
+def test_tensors_that_cannot_be_read(tensor, message):
+    with pytest.raises(ef.EinfuseError, match=message):
+        ef.einsum("i->", tensor)
