@@ -15,6 +15,7 @@ from typing import Any
 
 from einfuse.codegen.builder import I64, POINTER, VOID, Builder, Index, Module, Value
 from einfuse.codegen.nest import emit_nest
+from einfuse.codegen.prefetch import start_prefetching
 from einfuse.codegen.scope import WORD, Block, Count, Frame, Scope
 from einfuse.codegen.transpose import emit_transpose
 from einfuse.planning.plan import Loop, Nest, Operation, Plan, Stage
@@ -108,8 +109,11 @@ def _emit_stage(b: Builder, plan: Plan, stage: Stage, known_parts: Sequence[int 
             scope.part = part
 
     def emit_level(depth: int) -> None:
+        if depth == len(stage.loops) and stage.prefetches:
+            scope.on_tile = start_prefetching(scope, stage.prefetches, stage.loops[-1])
         for operation in stage.levels[depth].before:
             _emit_operation(scope, operation)
+        scope.on_tile = None
         if depth < len(stage.loops):
             loop, (first, stop) = stage.loops[depth], bounds[depth]
             with b.loop(first, stop, loop.block) as start:

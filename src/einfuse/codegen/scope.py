@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -75,6 +75,8 @@ class Scope:
     part: Index = 0
     """Which part of a split sum this task makes."""
     blocks: dict[Label, Block] = field(default_factory=dict)
+    on_tile: Callable[[], None] | None = None
+    """Emits what each register tile does besides its own work."""
 
     def address(self, view: View) -> Address:
         """The view's first element in the current block."""

@@ -49,11 +49,15 @@ def make_operation(
         return _merge(found)
 
     kept, summed = spans(action.places[0].labels), spans(action.summed)
+    distant = [
+        place.view is not None and space.volume(place.labels) * place.dtype.size > target.l1_bytes
+        for place in action.places
+    ]
     vector: _Span | None
     if action.step is None:
         vector, lanes = _copy_run(kept, views), target.lanes(action.dtype)
         if vector is None:
-            if transpose := _transpose(action, kept, views, target):
+            if transpose := _transpose(action, kept, views, distant, target):
                 return transpose
             lanes = 1
     else:
@@ -61,7 +65,7 @@ def make_operation(
         vector = next((span for span in kept + summed if inner & set(span.labels)), None)
         lanes = action.lanes
     continues = tuple(label for label in action.summed if label in loops)
-    return replace(_nest(action, views, kept, summed, vector, lanes, target), continues=continues)
+    return replace(_nest(action, views, distant, kept, summed, vector, lanes, target), continues=continues)
 
 
 def _merge(spans: list[_Span]) -> list[_Span]:
@@ -80,14 +84,13 @@ def _merge(spans: list[_Span]) -> list[_Span]:
     return spans
 
 
-def _in_memory_order(spans: list[_Span], views: Sequence[View], among: list[_Span]) -> list[_Span]:
+def _in_memory_order(spans: list[_Span], distant: Sequence[bool], among: list[_Span]) -> list[_Span]:
     """Outermost first, so as to pass once, and in order, through the most distant data."""
 
-    def distance(n: int) -> tuple[bool, int]:
-        size = prod([span.length for span in among if span.axis.strides[n]])
-        return views[n].buffer.space != "local" and size > 1024, size
+    def weight(n: int) -> tuple[bool, int]:
+        return distant[n], prod([span.length for span in among if span.axis.strides[n]])
 
-    leaders = sorted(range(len(views)), key=distance, reverse=True)
+    leaders = sorted(range(len(distant)), key=weight, reverse=True)
     return sorted(spans, key=lambda span: [-abs(expected(span.axis.strides[n])) for n in leaders])
 
 
@@ -101,6 +104,7 @@ def _copy_run(spans: list[_Span], views: Sequence[View]) -> _Span | None:
 def _nest(
     action: Action,
     views: Sequence[View],
+    distant: Sequence[bool],
     kept: list[_Span],
     summed: list[_Span],
     vector: _Span | None,
@@ -108,7 +112,7 @@ def _nest(
     target: Target,
 ) -> Nest:
     everything = kept + summed
-    kept, summed = (_in_memory_order(spans, views, everything) for spans in (kept, summed))
+    kept, summed = (_in_memory_order(spans, distant, everything) for spans in (kept, summed))
     summed.sort(key=lambda span: span is vector)
     along_sum = any(span is vector for span in summed)
     padded = [view.buffer.space == "local" for view in views]
@@ -131,7 +135,7 @@ def _nest(
     streamed = [
         n
         for n in range(1, len(views))
-        if views[n].buffer.space != "local" and all(span.axis.strides[n] for span in kept)
+        if distant[n] and all(span.axis.strides[n] for span in kept)
     ]
 
     def scatters(span: _Span) -> bool:
@@ -163,7 +167,7 @@ def _nest(
 
 
 def _transpose(
-    action: Action, spans: list[_Span], views: Sequence[View], target: Target
+    action: Action, spans: list[_Span], views: Sequence[View], distant: Sequence[bool], target: Target
 ) -> Transpose | None:
     """A copy as a transpose, if that beats copying one element at a time."""
     if views[0].dtype.parts != views[1].dtype.parts:
@@ -173,7 +177,7 @@ def _transpose(
         gaps: list[Size] = [view.imaginary or view.dtype.real.size for view in views]
         spans = _merge([*spans, _Span((), Axis(2, tuple(gaps)), 2)])
     into, source = (replace(view, dtype=view.dtype.real, imaginary=None) for view in views)
-    spans = _in_memory_order(spans, views, spans)
+    spans = _in_memory_order(spans, distant, spans)
     runs = [
         next((n for n, span in enumerate(spans) if span.axis.strides[side] == view.unit), None)
         for side, view in enumerate((into, source))

@@ -74,6 +74,11 @@ class Nest:
     continues: Labels = ()
     """Blocked labels that are summed. After their first block, the result is added to."""
 
+    @property
+    def prefetches(self) -> bool:
+        """Whether its tiles take long enough to have time for prefetching."""
+        return bool(self.summed) or len(self.views) > 2
+
 
 @dataclass(frozen=True)
 class Transpose:
@@ -108,6 +113,22 @@ class Loop:
 
 
 @dataclass(frozen=True)
+class Prefetch:
+    """The next block of a view, cut into chunks of `lines` cache lines for tiles to ask for."""
+
+    PACE = 256
+
+    view: View
+    axes: tuple[tuple[int, Size], ...]
+    """The count and the stride of the chunks along each axis, innermost first."""
+    lines: int
+    repeats: int
+    """Chunks that one tile asks for."""
+    pace: int
+    """Chunks that `PACE` tiles get through."""
+
+
+@dataclass(frozen=True)
 class Level:
     """What runs at one depth of a stage's loops, before and after the loops within."""
 
@@ -123,6 +144,7 @@ class Stage:
     steps: tuple[str, ...]
     loops: tuple[Loop, ...]
     levels: tuple[Level, ...]
+    prefetches: tuple[Prefetch, ...]
     offsets: dict[Buffer, int]
     """Where each local buffer lies in a thread's scratch."""
     local_bytes: int

@@ -9,6 +9,7 @@ from einfuse.planning.blocking import Blocking
 from einfuse.planning.draft import Action, Place, share
 from einfuse.planning.operations import make_operation
 from einfuse.planning.plan import Level, Loop, Operation, Stage, View
+from einfuse.planning.prefetch import plan_prefetches
 from einfuse.planning.scratch import block_view, local_offsets
 from einfuse.planning.sizes import Size, ceil_div
 from einfuse.planning.steps import Space, Step, stored
@@ -77,7 +78,9 @@ def build_stage(blocking: Blocking, threads: int) -> Built:
     per_task = 1 << (ceil(least * count / estimate.work).bit_length() - 1)
     steps = tuple(space.spell(step) for step in draft.group.steps)
     offsets, size = local_offsets(levels)
-    stage = Stage(draft.schedule, steps, tuple(loops.values()), levels, offsets, size, per_task)
+    nested = tuple(loops.values())
+    prefetches = plan_prefetches(nested, levels, space, target)
+    stage = Stage(draft.schedule, steps, nested, levels, prefetches, offsets, size, per_task)
     return Built(stage, ranges, merges)
 
 
