@@ -108,16 +108,19 @@ def _emit_stage(b: Builder, plan: Plan, stage: Stage, known_parts: Sequence[int 
         if loop.splits_sum:
             scope.part = part
 
+    prefetchers = []
+
     def emit_level(depth: int) -> None:
-        if depth == len(stage.loops) and stage.prefetches:
-            scope.on_tile = start_prefetching(scope, stage.prefetches, stage.loops[-1])
+        if prefetches := [prefetch for prefetch in stage.prefetches if prefetch.depth == depth]:
+            prefetchers.append(start_prefetching(scope, prefetches, stage.loops[:depth]))
+        scope.on_tile = prefetchers if depth == len(stage.loops) else []
         for operation in stage.levels[depth].before:
             _emit_operation(scope, operation)
-        scope.on_tile = None
+        scope.on_tile = []
         if depth < len(stage.loops):
             loop, (first, stop) = stage.loops[depth], bounds[depth]
             with b.loop(first, stop, loop.block) as start:
-                scope.blocks[loop.label] = Block(start, _block_length(frame, loop, start), first)
+                scope.blocks[loop.label] = Block(start, _block_length(frame, loop, start), first, stop)
                 emit_level(depth + 1)
                 del scope.blocks[loop.label]
         for operation in stage.levels[depth].after:

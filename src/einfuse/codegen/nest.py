@@ -58,8 +58,8 @@ class _NestEmitter:
         is_first = reduce(and_, starts) if starts else None
         whole = Tile([self.scope.address(view) for view in nest.views], ())
         for tile in self.tiles(whole, nest.kept):
-            if nest.prefetches and self.scope.on_tile:
-                self.scope.on_tile()
+            for emit_extra in self.scope.on_tile if nest.prefetches else ():
+                emit_extra()
             points = self.points(tile)
             if nest.summed:
                 results = self.sums(tile, points)

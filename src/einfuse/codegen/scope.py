@@ -28,7 +28,8 @@ class Block(NamedTuple):
     start: Index
     length: Count
     first: Index
-    """Where this task started on it."""
+    stop: Index
+    """`first` and `stop` bound this task's part of the loop."""
 
 
 @dataclass
@@ -75,8 +76,8 @@ class Scope:
     part: Index = 0
     """Which part of a split sum this task makes."""
     blocks: dict[Label, Block] = field(default_factory=dict)
-    on_tile: Callable[[], None] | None = None
-    """Emits what each register tile does besides its own work."""
+    on_tile: list[Callable[[], None]] = field(default_factory=list)
+    """These emit what each register tile does besides its own work."""
 
     def address(self, view: View) -> Address:
         """The view's first element in the current block."""

@@ -92,26 +92,32 @@ class _Search:
         target = self.settings.target
         blocks = self.whole | {label: ladder[0] for label, ladder in self.ladders.items()}
         here = self.visit(blocks)
-        while True:
+        # What shrinking each label gained when it was last tried. Only the best is tried again.
+        gains = dict.fromkeys(sorted(self.order, key=lambda label: -blocks[label]), inf)
+        tried: dict[Label, tuple[dict[Label, int], Estimate]] = {}
+        while gains:
             too_long = self._inaccurate(blocks)
-            labels = [n for n in self.order if not too_long or n in too_long[0].summed]
-            rungs = 4 if here.footprint > 32 * target.l2_bytes else 2
-            options = []
-            for label in labels:
-                if smaller := self.moved(blocks, label, rungs):
-                    there = self.visit(smaller)
-                    score = SHRINK_WORTH * log(there.work) + log(there.footprint + 1)
-                    options.append((score, smaller, there))
-            if not options:
-                return
-            _, blocks, here = min(options, key=lambda option: option[0])
-            if self.best is not None and self._is_past_best(here, self.best.estimate):
-                return
+            urgent = [label for label in gains if too_long and label in too_long[0].summed]
+            label = max(urgent or gains, key=gains.__getitem__)
+            if label in tried:
+                (blocks, here), tried = tried[label], {}
+                if self.best is not None and self._is_past_best(here, self.best.estimate):
+                    return
+                continue
+            rungs = 4 if here.footprint > 16 * target.l2_bytes and blocks[label] > 64 else 2
+            if (smaller := self.moved(blocks, label, rungs)) is None:
+                del gains[label]
+                continue
+            there = self.visit(smaller)
+            tried[label] = smaller, there
+            freed = log((here.footprint + 1) / (there.footprint + 1))
+            gain = freed - SHRINK_WORTH * log(there.work / here.work)
+            gains[label] = gain / max(log(blocks[label] / smaller[label]), 0.5)
 
     def _is_past_best(self, here: Estimate, best: Estimate) -> bool:
-        if best.cycles < self.settings.target.task_cycles or here.work > 1.15 * best.work:
+        if best.cycles < self.settings.target.task_cycles or here.work > 1.1 * best.work:
             return here.footprint < self.settings.target.l2_bytes / 2
-        return False
+        return here.footprint < self.settings.target.l1_bytes / 8
 
     def refine(self) -> None:
         """Move one block at a time, while that helps."""
@@ -119,17 +125,24 @@ class _Search:
         while self.best is not previous:
             previous = self.best
             for label in self.order:
-                for rungs in (-2, -1, 1, 2):
+                for rungs in (-4, -2, -1, 1, 2, 99):
                     assert self.best is not None
                     if moved := self.moved(self.best.blocks, label, rungs):
                         self.visit(moved)
 
 
-def choose_blocks(draft: Draft, settings: Settings, to_beat: float) -> Blocking | None:
-    """The best blocking found, or None if there is none that is accurate and fits in cache."""
+def choose_blocks(draft: Draft, settings: Settings) -> Blocking | None:
+    """A good blocking, or None if there is none that is accurate and fits in cache."""
     search = _Search(draft, settings)
     search.descend()
-    if search.best and settings.target.task_cycles < search.best.estimate.cycles < 1.3 * to_beat:
+    return search.best
+
+
+def refine(blocking: Blocking, settings: Settings) -> Blocking:
+    """The best blocking near a good one."""
+    search = _Search(blocking.draft, settings)
+    search.best = blocking
+    if blocking.estimate.cycles > settings.target.task_cycles:
         search.refine()
     return search.best
 

@@ -18,6 +18,8 @@ START_CYCLES = 12
 """Setting up an action's loops."""
 TILE_REUSE = 4
 """About how many times a register tile uses a value that it has loaded."""
+DRAIN_CYCLES = 1.5
+"""For each result of a long sum: waiting for it, and adding it to what earlier blocks left."""
 PARTIAL_STORE_CYCLES = 1.5
 HORIZONTAL_SUM_CYCLES = 5
 SCALAR_COPY_CYCLES = 1.1
@@ -61,6 +63,7 @@ def _step_cycles(action: Action, blocks: Blocks, target: Target) -> float:
         store *= HORIZONTAL_SUM_CYCLES if action.lanes > 1 else 1
     else:
         if depth > 8:
+            store += DRAIN_CYCLES
             update = max(update, target.add_latency * parts / results)
         if result.view is not None and length % action.lanes:
             store += PARTIAL_STORE_CYCLES / counts[action.vector[0]]

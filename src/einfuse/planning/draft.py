@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import takewhile
 
 from einfuse.dtypes import DType
 from einfuse.planning.plan import Buffer, View
@@ -13,6 +14,12 @@ from einfuse.planning.steps import Space, Step, Value, stored, unique
 from einfuse.planning.target import Target
 from einfuse.program.graph import Label, Labels
 
+PACKING_REUSE = 24
+"""A large factor is packed if each of its elements is used this many times."""
+CONVERTING_REUSE = 8
+"""The same, for a factor that has to be converted or taken apart whenever it is read."""
+SHALLOW_SUM = 16
+"""A sum of up to this many terms can read each from another cache line."""
 LONG_SUM_BLOCKS = 128
 """A single-precision sum of more blocks than this totals them in double precision."""
 
@@ -76,6 +83,27 @@ class Group:
     def lanes(self, dtype: DType) -> int:
         return self.target.lanes(dtype.arithmetic)
 
+    def packing(self, place: Place, step: Step, vector: Labels) -> Labels | None:
+        """The labels to pack a factor along, if it must be packed or is read enough to repay it."""
+        if not place.is_aligned_with(vector):
+            return vector
+        elements = self.space.volume(place.labels)
+        reuse = self.space.volume(step.labels) // elements
+        if place.view is None or reuse < CONVERTING_REUSE:
+            return None
+        converted = place.dtype != step.dtype.arithmetic
+        distant = elements * place.dtype.size > self.target.l1_bytes and reuse >= PACKING_REUSE
+        if vector[0] in place.labels:
+            interleaved = place.view.unit != place.dtype.real.size
+            # Our own buffers are aligned, and one with short rows is as compact as a packed block.
+            compact = place.view.buffer.space == "shared" and self.space.volume(vector) <= 64
+            return vector if converted or interleaved or (distant and not compact) else None
+        # This factor is broadcast an element at a time, walking along the sum.
+        summed = tuple(label for label in place.labels if label in step.summed)
+        along_sum = self.space.volume(takewhile(summed.__contains__, place.run[::-1]))
+        scattered = self.space.volume(summed) > SHALLOW_SUM > along_sum
+        return summed[-1:] if summed and (converted or (distant and scattered)) else None
+
     def destination(self, step: Step) -> Place | None:
         view = step.result.view
         return None if view is None else place_in_memory(view, self.space)
@@ -94,16 +122,14 @@ class Draft:
     def __post_init__(self) -> None:
         self.places.update(self.group.sources)
 
-    def read(self, value: Value, dtype: DType, vector: Labels) -> Place:
-        """A place to read `value` from along `vector`: where it lies, if that will do."""
+    def read(self, value: Value, step: Step, vector: Labels) -> Place:
+        """Where a step can best read a factor from: where it lies, or a packed copy of each block."""
         place = self.places[value]
-        return place if place.is_aligned_with(vector) else self.pack(value, dtype, vector)
-
-    def pack(self, value: Value, dtype: DType, run: Labels) -> Place:
-        """Copy each block of `value` into scratch, with `run` innermost."""
-        source = self.places[value]
-        packed = _in_scratch(dtype.arithmetic, source.labels, run, self.group.lanes(dtype))
-        self.actions.append(Action(packed.dtype, (packed, source)))
+        run = self.group.packing(place, step, vector)
+        if run is None:
+            return place
+        packed = _in_scratch(step.dtype.arithmetic, place.labels, run, self.group.lanes(step.dtype))
+        self.actions.append(Action(packed.dtype, (packed, place)))
         return packed
 
     def compute(self, step: Step, factors: Sequence[Place], vector: Labels, lanes: int) -> None:

@@ -6,17 +6,21 @@ from collections.abc import Iterator, Sequence
 from math import inf
 from typing import NamedTuple
 
-from einfuse.planning.blocking import Blocking, choose_blocks
-from einfuse.planning.costs import action_cycles, multiply_cycles
+from einfuse.planning.blocking import Blocking, choose_blocks, refine
+from einfuse.planning.costs import multiply_cycles
 from einfuse.planning.draft import Draft, Group, Place, place_in_memory
 from einfuse.planning.schedules import SCHEDULES
 from einfuse.planning.steps import Space, Step, Value
 from einfuse.planning.target import Settings
+from einfuse.planning.traffic import least_cycles
 
 LARGEST_GROUP = 16
 """Steps in one stage. The number of groups to price grows with its square."""
 NEGLIGIBLE_SHARE = 0.002
 """A step with less than this share of the work is not worth a search."""
+DRAFTS_TRIED, DRAFTS_REFINED = 4, 2
+WORTH_TRYING, WORTH_REFINING = 0.95, 1.1
+"""How near the best so far a draft's least cost, and then its first blocking, must come."""
 UNWANTED = 1e6
 """How much dearer a schedule seems when the settings ask for another."""
 
@@ -40,13 +44,16 @@ class Fusion:
             below = sum(self.floors.get(factor, 0) for factor in step.factors)
             self.floors[step.result] = self._floor(step) + below
         self.choices: dict[Value, Choice] = {}
+        self.to_beat = inf
 
     @property
     def floor(self) -> float:
         """Cycles that the arithmetic alone takes."""
         return self.floors[self.steps[-1].result]
 
-    def choose(self) -> Choice:
+    def choose(self, to_beat: float = inf) -> Choice:
+        """The best stages, or none if they would take longer than `to_beat`."""
+        self.to_beat = to_beat
         if len(self.steps) > LARGEST_GROUP:
             # From the leaves up, so that a deep tree needs no deep recursion.
             for step in self.steps:
@@ -60,7 +67,7 @@ class Fusion:
 
     def _best(self, root: Step) -> Choice:
         if root.result not in self.choices:
-            best = Choice(inf, ())
+            best = Choice(self.to_beat if root is self.steps[-1] else inf, ())
             for steps in self._groups(root):
                 best = self._improve(best, steps)
             self.choices[root.result] = best
@@ -96,16 +103,23 @@ class Fusion:
                 earlier = Choice(earlier.cycles + cycles, earlier.blockings + blockings)
 
         group = Group(steps, {steps[-1].result}, sources, self.space, self.settings.target)
+        found = []
+        limit = best.cycles - earlier.cycles
         for bound, draft in self._drafts(group):
-            if earlier.cycles + bound >= best.cycles:
+            if bound >= limit * WORTH_TRYING or len(found) >= DRAFTS_TRIED:
                 break
-            handicap = self._handicap(draft)
-            to_beat = (best.cycles - earlier.cycles) / handicap
-            if blocking := choose_blocks(draft, self.settings, to_beat):
-                cycles = earlier.cycles + blocking.estimate.cycles * handicap
-                if cycles < best.cycles:
-                    best = Choice(cycles, (*earlier.blockings, blocking))
+            if blocking := choose_blocks(draft, self.settings):
+                found.append(blocking)
+                limit = min(limit, self._cycles(blocking))
+        for blocking in sorted(found, key=self._cycles)[:DRAFTS_REFINED]:
+            if self._cycles(blocking) < limit * WORTH_REFINING:
+                blocking = refine(blocking, self.settings)
+                if earlier.cycles + self._cycles(blocking) < best.cycles:
+                    best = Choice(earlier.cycles + self._cycles(blocking), (*earlier.blockings, blocking))
         return best
+
+    def _cycles(self, blocking: Blocking) -> float:
+        return blocking.estimate.cycles * self._handicap(blocking.draft)
 
     def _bound(self, result: Value, feeds: Sequence[Value]) -> float:
         """The least that a value can cost, if these intermediates go through memory."""
@@ -119,13 +133,11 @@ class Fusion:
         drafts: dict[object, tuple[float, Draft]] = {}
         for propose in SCHEDULES.values():
             for draft in propose(group):
-                cycles = sum(
-                    action_cycles(a, self.space.sizes, group.target) for a in draft.actions
-                )
+                
                 handicap = self._handicap(draft)
                 # Two schedules can arrive at the same draft.
                 shape = [(a.vector, a.lanes, a.places[0].labels) for a in draft.actions]
-                entry = (cycles * handicap / self.settings.threads, draft)
+                entry = (least_cycles(draft, self.settings) * handicap, draft)
                 drafts.setdefault((handicap, *shape), entry)
         return sorted(drafts.values(), key=lambda entry: entry[0])
 

@@ -10,14 +10,18 @@ from math import prod
 from einfuse.planning import costs
 from einfuse.planning.draft import Action
 from einfuse.planning.plan import Axis, Loop, Nest, Operation, Transpose, View
-from einfuse.planning.registers import Side, choose_tile
+from einfuse.planning.registers import Side, Sum, choose_tile
 from einfuse.planning.sizes import Size, ceil_div, expected, round_up
 from einfuse.planning.steps import Space
 from einfuse.planning.target import CACHE_LINE, Target
 from einfuse.program.graph import Label, Labels
 
+STREAMED_REUSE = 4
 WHOLE_BLOCK_VECTORS = 8
 """A short last block of up to this many vectors is computed whole, to need no remainder code."""
+VECTOR_LOAD_WEIGHT = 2.0
+"""A vector is more likely than a broadcast element to straddle lines, or to come from L2."""
+LONG_SUM_UNROLL = 4
 PARALLEL_SUMS = 8
 """Sums that must be in flight to keep the adders busy."""
 
@@ -135,7 +139,7 @@ def _nest(
     streamed = [
         n
         for n in range(1, len(views))
-        if distant[n] and all(span.axis.strides[n] for span in kept)
+        if distant[n] and prod([s.length for s in kept if not s.axis.strides[n]]) <= STREAMED_REUSE
     ]
 
     def scatters(span: _Span) -> bool:
@@ -143,8 +147,12 @@ def _nest(
 
     sides = [Side(count(s), tuple(map(bool, s.axis.strides[1:])), scatters(s)) for s in kept]
     depth = prod(map(count, summed))
-    streams = prod([span.length for span in summed if scatters(span)]) * max(len(streamed), 1)
-    tile = choose_tile(sides, depth, streams, action.dtype, target)
+    streams = prod([span.length for span in summed if scatters(span)]) * len(streamed)
+    weights = tuple(
+        VECTOR_LOAD_WEIGHT if vector is not None and vector.axis.strides[n] and lanes > 1 else 1
+        for n in range(1, len(views))
+    )
+    tile = choose_tile(sides, Sum(depth, streams, along_sum, weights), action.dtype, target)
     for span, unroll in zip(kept, tile, strict=True):
         axes[span.labels] = replace(axes[span.labels], unroll=unroll)
 
@@ -158,7 +166,7 @@ def _nest(
         elif constant and span.length <= min(budget, 16):
             unroll = span.length
         else:
-            unroll, constant = 1, False
+            unroll, constant = min(max(budget // 2, 1), LONG_SUM_UNROLL) if span.length >= 32 else 1, False
         axes[span.labels], budget = replace(axis, unroll=unroll), budget // unroll
         if not constant:
             break

@@ -12,7 +12,7 @@ from einfuse.program.graph import Path
 EXHAUSTIVE_OPERANDS = 8
 DYNAMIC_OPERANDS = 12
 
-ELEMENT_WEIGHTS = (2, 32)
+ELEMENT_WEIGHTS = (3, 32)
 """What an element of an intermediate costs, in multiply-adds: in cache, and in memory."""
 
 

@@ -116,9 +116,11 @@ class Loop:
 class Prefetch:
     """The next block of a view, cut into chunks of `lines` cache lines for tiles to ask for."""
 
-    PACE = 256
+    PACE = 1 << 16
 
     view: View
+    depth: int
+    """The view moves on with each pass of the last of this many loops."""
     axes: tuple[tuple[int, Size], ...]
     """The count and the stride of the chunks along each axis, innermost first."""
     lines: int

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import inf
 
 from einfuse.dtypes import UNSIGNED
 from einfuse.planning.fusion import Choice, Fusion
@@ -68,13 +69,11 @@ class _Planner:
         paths = [node.path] if node.path and operands else propose_paths(result, operands, space)
         trees = [sums + follow_path(dtype, result, operands, path) for path in paths]
 
-        best: Choice | None = None
+        best = Choice(inf, ())
         searches = [Fusion(steps, space, self.settings) for steps in trees]
         for search in sorted(searches, key=lambda search: search.floor):
-            if best is None or search.floor < best.cycles:
-                choice = search.choose()
-                best = choice if best is None or choice.cycles < best.cycles else best
-        assert best is not None
+            if search.floor < best.cycles:
+                best = min(best, search.choose(best.cycles), key=lambda choice: choice.cycles)
         self._add_stages(best)
 
     def _add_stages(self, choice: Choice) -> None:

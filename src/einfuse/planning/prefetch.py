@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from math import prod
 
-from einfuse.planning.plan import Level, Loop, Nest, Prefetch, View
+from einfuse.planning.plan import Axis, Level, Loop, Nest, Prefetch, View
 from einfuse.planning.sizes import Size, ceil_div, expected
 from einfuse.planning.steps import Space, stored
 from einfuse.planning.target import CACHE_LINE, Target
@@ -18,37 +18,51 @@ from einfuse.program.graph import Label
 LINES_PER_TILE = 24
 """More requests than this at once would only queue."""
 MAX_STREAMS = 6
+L2_SHARE = 1 / 4
+"""A larger block would push the current one out of the cache."""
+STREAMING_REUSE = 4
 
 
 def plan_prefetches(
     loops: Sequence[Loop], levels: Sequence[Level], space: Space, target: Target
 ) -> tuple[Prefetch, ...]:
     """What the tiles of the innermost level should fetch."""
-    if not loops:
-        return ()
     blocks = space.sizes | {loop.label: loop.block for loop in loops}
     innermost = levels[-1].before
-    tiles = sum(_tiles(op, blocks) for op in innermost if isinstance(op, Nest) and op.prefetches)
-    views = dict.fromkeys(view for operation in innermost for view in operation.views)
+    nests = [op for op in innermost if isinstance(op, Nest) and op.prefetches]
+    if not nests or (len(innermost) == 1 and _is_streaming(nests[0], blocks)):
+        return ()
+    operations = [operation for level in levels for operation in level.before + level.after]
     found = []
-    for view in views:
+    for view in dict.fromkeys(view for operation in operations for view in operation.views):
+        depth = max((n + 1 for n, loop in enumerate(loops) if loop.label in view.strides), default=0)
         whole = space.volume(view.strides) * view.dtype.size
         block = prod([blocks[label] for label in view.strides]) * view.dtype.size
-        moves = view.buffer.space != "local" and loops[-1].label in view.strides
-        if tiles and moves and whole > target.l2_bytes / 2 and block <= target.l2_bytes / 4:
-            found.append(_prefetch(view, blocks, tiles))
-    return tuple(sorted(found, key=lambda prefetch: -prefetch.lines)[:MAX_STREAMS])
+        fits = target.l2_bytes / 2 < whole and block <= target.l2_bytes * L2_SHARE
+        if depth and fits and view.buffer.space != "local":
+            passes = prod([ceil_div(space.sizes[loop.label], loop.block) for loop in loops[depth:]])
+            tiles = passes * sum(_tiles(nest, blocks) for nest in nests)
+            found.append(_prefetch(view, depth, blocks, tiles))
+    return tuple(sorted(found, key=lambda prefetch: -prefetch.pace * prefetch.lines)[:MAX_STREAMS])
+
+
+def _is_streaming(nest: Nest, blocks: Mapping[Label, int]) -> bool:
+    """Whether a nest touches new memory all the time, which keeps the processor's prefetcher busy."""
+    steps = prod([_length(axis, blocks) for axis in nest.kept + nest.summed])
+    largest = max(prod([blocks[label] for label in view.strides]) for view in nest.views)
+    return steps <= STREAMING_REUSE * largest
+
+
+def _length(axis: Axis, blocks: Mapping[Label, int]) -> int:
+    return expected(axis.extent) * (1 if axis.scaled_by is None else blocks[axis.scaled_by])
 
 
 def _tiles(nest: Nest, blocks: Mapping[Label, int]) -> int:
-    tiles = 1
-    for axis in nest.kept:
-        length = expected(axis.extent) * (1 if axis.scaled_by is None else blocks[axis.scaled_by])
-        tiles *= ceil_div(length, axis.unroll * max(axis.lanes, 1))
-    return tiles
+    steps = [(_length(axis, blocks), axis.unroll * max(axis.lanes, 1)) for axis in nest.kept]
+    return prod([ceil_div(length, step) for length, step in steps])
 
 
-def _prefetch(view: View, blocks: Mapping[Label, int], tiles: int) -> Prefetch:
+def _prefetch(view: View, depth: int, blocks: Mapping[Label, int], tiles: int) -> Prefetch:
     run = view.dtype.size
     rows: list[tuple[int, Size]] = []
     for label in reversed(stored(view).labels):
@@ -68,4 +82,4 @@ def _prefetch(view: View, blocks: Mapping[Label, int], tiles: int) -> Prefetch:
     axes = ((chunks, lines * CACHE_LINE), *rows)
     repeats = ceil_div(wanted, lines) if chunks == 1 else 1
     pace = min(ceil_div(chunks * row_count * Prefetch.PACE, tiles), repeats * Prefetch.PACE)
-    return Prefetch(view, axes, lines, repeats, pace)
+    return Prefetch(view, depth, axes, lines, repeats, pace)

@@ -9,12 +9,16 @@ from typing import NamedTuple
 from einfuse.planning.costs import Blocks, action_cycles, volume
 from einfuse.planning.draft import Action, Draft, Place
 from einfuse.planning.sizes import ceil_div, expected
-from einfuse.planning.target import CACHE_LINE, Settings
+from einfuse.planning.target import CACHE_LINE, Settings, Target
 from einfuse.program.graph import Label, Labels
 
 STAGE_CYCLES = 40
 WRITE_WEIGHT = 1.5
 """A line that is written is also read first."""
+OVERLAP_LOSS = 0.6
+"""Of arithmetic and distant memory, the share of the shorter that the longer does not hide."""
+NEAR_EXPOSED = 0.7
+L3_SLOWDOWN = 8
 USABLE_CACHE = 0.7
 """The share of a cache that blocks can fill before they start to evict each other."""
 
@@ -65,7 +69,7 @@ class Model:
         self.threads = settings.threads
         self.summed = {label for action in self.actions for label in action.summed}
         memory = {place for action in self.actions for place in action.places if place.view}
-        self.far_rate = self._rate(sum(self._bytes(place, self.sizes) for place in memory))
+        self.far_rate = _rate(self.target, sum(self._bytes(place, self.sizes) for place in memory))
         self.exported = sum(self._bytes(place, self.sizes) for place in draft.exports.values())
         self._known: list[dict[tuple[int, ...], _Block]] = [{} for _ in self.actions]
 
@@ -81,11 +85,11 @@ class Model:
             elif len(pieces) > 2:
                 footprint += piece.scratch // 2
 
-        near_rate, cached_rate = self._rate(footprint), self.target.l2_cycles_per_byte
+        near_rate, cached_rate = _rate(self.target, footprint), self.target.l2_cycles_per_byte
         # Register tiles read their operands many times over, which is free only from L2.
-        slowdown = 1 + 8 * max(near_rate - cached_rate, 0)
+        slowdown = 1 + L3_SLOWDOWN * max(near_rate - cached_rate, 0)
         by_depth = [0.0] * (len(loops) + 1)
-        work = 0.0
+        far_by_depth, work = by_depth.copy(), 0.0
         for piece, depth in zip(pieces, depths, strict=True):
             runs = prod(trips[:depth])
             near, far = float(runs * piece.scratch), 0.0
@@ -93,7 +97,10 @@ class Model:
                 again, cycles = self._stream(touch, loops[:depth], trips[:depth])
                 near, far = near + again, far + cycles
             work += runs * piece.cycles + near * cached_rate + far
-            by_depth[depth] += runs * piece.cycles * slowdown + near * near_rate + far
+            by_depth[depth] += runs * piece.cycles * slowdown + near * near_rate * NEAR_EXPOSED
+            far_by_depth[depth] += far
+        hidden = (1 - OVERLAP_LOSS) * min(by_depth[-1] / (sum(far_by_depth) + 1), 1)
+        by_depth = [near + far * (1 - hidden) for near, far in zip(by_depth, far_by_depth, strict=True)]
         cycles, sharing = self._share(loops, trips, by_depth)
         return Estimate(STAGE_CYCLES + cycles, work, footprint, by_depth[0], sharing)
 
@@ -155,23 +162,8 @@ class Model:
             elif swept == touch.size:
                 again += (count - 1) * outside * swept
             else:
-                far += (count - 1) * outside * swept * self._rate(2 * swept)
+                far += (count - 1) * outside * swept * _rate(self.target, 2 * swept)
         return again, weight * (far + swept * self.far_rate)
-
-    def _rate(self, footprint: int) -> float:
-        """Cycles for each byte that is read again after `footprint` other bytes."""
-        target = self.target
-        rate, previous = 0.0, 0.0
-        for capacity, missed in (
-            (target.l1_bytes, target.l2_cycles_per_byte),
-            (target.l2_bytes, target.l3_cycles_per_byte),
-            (target.l3_bytes, target.memory_cycles_per_byte),
-        ):
-            excess = footprint / (capacity * USABLE_CACHE) - 1
-            if excess <= 0:
-                break
-            rate, previous = rate + (missed - previous) * min(excess, 1), missed
-        return rate
 
     def _share(
         self, loops: Sequence[Label], trips: Sequence[int], by_depth: Sequence[float]
@@ -210,6 +202,34 @@ class Model:
             uneven = ceil_div(trips[n], parts) * parts / trips[n]
             options.append((elapsed(tasks * parts, extra) * uneven, sharing))
         return min(options, key=lambda option: option[0])
+
+
+def least_cycles(draft: Draft, settings: Settings) -> float:
+    """The time of a draft if its blocks cost nothing: all data is read once, and threads are even."""
+    sizes, target = draft.group.space.sizes, settings.target
+    arithmetic = sum(action_cycles(action, sizes, target) for action in draft.actions)
+    read, written = (
+        sum(volume(place.labels, sizes) * place.dtype.size for place in places.values())
+        for places in (draft.group.sources, draft.exports)
+    )
+    memory = (read + WRITE_WEIGHT * written) * _rate(target, read + written)
+    total = max(arithmetic, memory) + OVERLAP_LOSS * min(arithmetic, memory)
+    return STAGE_CYCLES + total / (settings.threads if total > target.task_cycles else 1)
+
+
+def _rate(target: Target, footprint: int) -> float:
+    """Cycles for each byte that is read again after `footprint` other bytes."""
+    rate, previous = 0.0, 0.0
+    for capacity, missed in (
+        (target.l1_bytes, target.l2_cycles_per_byte),
+        (target.l2_bytes, target.l3_cycles_per_byte),
+        (target.l3_bytes, target.memory_cycles_per_byte),
+    ):
+        excess = footprint / (capacity * USABLE_CACHE) - 1
+        if excess <= 0:
+            break
+        rate, previous = rate + (missed - previous) * min(excess, 1), missed
+    return rate
 
 
 def depth_of(action: Action, loops: Sequence[Label]) -> int:

@@ -16,7 +16,7 @@ def propose(group: Group) -> Iterator[Draft]:
     for batch in _batches(group, lanes):
         draft = Draft("lanes", group)
         for step in group.steps:
-            factors = [draft.read(factor, step.dtype, batch) for factor in step.factors]
+            factors = [draft.read(factor, step, batch) for factor in step.factors]
             draft.compute(step, factors, batch, lanes)
         yield draft
 

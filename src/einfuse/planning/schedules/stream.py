@@ -26,7 +26,9 @@ def propose(group: Group) -> Iterator[Draft]:
     choices = [
         (vector, lanes)
         for vector in vectors
-        if suits(vector, step) and all(place.is_aligned_with(vector) for place in places)
+        if suits(vector, step)
+        and (result is None or result.is_aligned_with(vector))
+        and not any(group.packing(factor, step, vector) for factor in factors)
     ]
     # One element at a time; a sum with few results still needs several totals in flight.
     few = step.summed and group.space.volume(step.result.labels) < 8

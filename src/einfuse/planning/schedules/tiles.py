@@ -10,17 +10,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from einfuse.planning.costs import action_cycles
-from einfuse.planning.draft import Draft, Group, Place
+from einfuse.planning.draft import Draft, Group
 from einfuse.planning.schedules.vectors import endings, runs_of, suits
-from einfuse.planning.steps import Step, Value
+from einfuse.planning.steps import Step
 from einfuse.program.graph import Labels
 
 BEAM = 3
 """Partial drafts that are kept from one step to the next."""
-PACKING_REUSE = 24
-"""A large factor is packed if each of its elements is used this many times."""
-SHALLOW_SUM = 16
-"""A sum of up to this many terms can read each from another cache line."""
 
 
 class _Partial(NamedTuple):
@@ -65,35 +61,10 @@ def _extend(partial: _Partial, step: Step, vector: Labels) -> _Partial:
     old = partial.draft
     group = old.group
     draft = Draft(old.schedule, group, list(old.actions), dict(old.exports), dict(old.places))
-    factors = [_operand(draft, step, factor, vector) for factor in step.factors]
+    factors = [draft.read(factor, step, vector) for factor in step.factors]
     draft.compute(step, factors, vector, group.lanes(step.dtype))
     added = draft.actions[len(old.actions) :]
     cycles = sum(action_cycles(action, group.space.sizes, group.target) for action in added)
     return _Partial(partial.cycles + cycles, draft)
 
 
-def _operand(draft: Draft, step: Step, factor: Value, vector: Labels) -> Place:
-    """Where the step reads a factor from: where it lies, or a packed copy."""
-    space, place = draft.group.space, draft.places[factor]
-    elements = space.volume(place.labels)
-    reuse = space.volume(step.labels) // elements
-    distant = place.view is not None and elements * place.dtype.size > draft.group.target.l1_bytes
-    converted = place.dtype != step.dtype.arithmetic
-    interleaved = place.view is not None and place.view.unit != place.dtype.real.size
-    if vector[0] in place.labels:
-        if (distant and reuse >= PACKING_REUSE) or ((converted or interleaved) and reuse >= 8):
-            return draft.pack(factor, step.dtype, vector)
-        return draft.read(factor, step.dtype, vector)
-
-    # This factor is broadcast an element at a time, walking along the sum.
-    summed = tuple(label for label in place.labels if label in step.summed)
-    along_sum = 1
-    for label in reversed(place.run):
-        if label not in summed:
-            break
-        along_sum *= space.sizes[label]
-    depth = space.volume(summed)
-    scattered = distant and depth > SHALLOW_SUM and along_sum < SHALLOW_SUM
-    if summed and reuse >= PACKING_REUSE and (scattered or converted):
-        return draft.pack(factor, step.dtype, summed[-1:])
-    return place
