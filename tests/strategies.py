@@ -48,12 +48,20 @@ def random_contraction(seed, types=COMMON_TYPES, layouts=LAYOUTS, largest=LARGES
     terms, shapes = [], []
     for _ in range(pick([1, 2, 2, 2, 3, 3, 4, 5])):
         term = [label for label in generator.permutation(labels) if generator.random() < 0.6]
-        if term and generator.random() < 0.08 and prod(sizes[n] for n in term) * sizes[term[0]] < largest:
+        if (
+            term
+            and generator.random() < 0.08
+            and prod(sizes[n] for n in term) * sizes[term[0]] < largest
+        ):
             term.insert(generator.integers(len(term) + 1), term[0])
         own = {label: 1 if generator.random() < 0.04 else sizes[label] for label in term}
         terms.append("".join(term))
         shapes.append(tuple(own[label] for label in term))
-    output = [n for n in generator.permutation(labels) if n in "".join(terms) and generator.random() < 0.55]
+    output = [
+        n
+        for n in generator.permutation(labels)
+        if n in "".join(terms) and generator.random() < 0.55
+    ]
 
     dtype, mixed, plain = pick(types), generator.random() < 0.15, generator.random() < 0.5
     return Contraction(

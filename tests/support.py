@@ -82,7 +82,9 @@ def assert_matches(result, subscripts, operands, dtype=None):
     scale = np.einsum(subscripts, *map(np.abs, cast), optimize=UNLIMITED)
     allowed = 40 * np.finfo(element.arithmetic.numpy).eps * scale
     if element.size == 2:
-        allowed = allowed + 2.0 ** (-10 if element.name == "float16" else -7) * np.abs(expected) + 1e-7
+        allowed = (
+            allowed + 2.0 ** (-10 if element.name == "float16" else -7) * np.abs(expected) + 1e-7
+        )
     error = np.abs(result.astype(wide) - expected)
     assert np.all(error <= allowed), f"off by up to {np.nanmax(error)}"
 
@@ -120,7 +122,12 @@ def run_python(code, timeout=120, **environment):
     """Run code in a new process, which must end cleanly. Gives what it printed."""
     command = [sys.executable, "-c", "import numpy as np, einfuse as ef\n" + textwrap.dedent(code)]
     done = subprocess.run(
-        command, capture_output=True, text=True, timeout=timeout, env=os.environ | environment, check=False
+        command,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        env=os.environ | environment,
+        check=False,
     )
     assert done.returncode == 0, f"exit status {done.returncode}\n{done.stderr}"
     return done.stdout.strip()

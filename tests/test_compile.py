@@ -32,7 +32,9 @@ def test_explain_tells_order_fusion_schedule_and_cost():
     assert f"{2 * 2 * 27 * 5000:,} flops, {4 * 9 * 4 * 5000:,} bytes" in text
 
 
-@pytest.mark.parametrize(("target", "register"), [("avx512", "%zmm"), ("avx2", "%ymm"), ("neon", ".4s")])
+@pytest.mark.parametrize(
+    ("target", "register"), [("avx512", "%zmm"), ("avx2", "%ymm"), ("neon", ".4s")]
+)
 def test_source_uses_the_targets_vectors(target, register):
     kernel = ef.compile(CHAIN, *matrices(5000), target=target, schedule="lanes")
     assert f"<{TARGETS[target].vector_bytes // 4} x float>" in kernel.source("llvm")
@@ -73,7 +75,11 @@ def test_code_that_needs_a_missing_routine_is_refused():
         ("nab,nbc->nac", ["n44", "n44"], range(1, 1001)),
         ("abn,bcn->acn", ["33n", "33n"], range(1, 1001)),
         ("na,nb->ab", ["n5", "n6"], range(100, 100_100, 100)),
-        ("pa,ab,pb->p", ["n7", "77", "n7"], np.random.default_rng(0).permutation(50_000)[:1000] + 1),
+        (
+            "pa,ab,pb->p",
+            ["n7", "77", "n7"],
+            np.random.default_rng(0).permutation(50_000)[:1000] + 1,
+        ),
     ],
 )
 def test_a_thousand_batch_sizes_compile_at_most_four_kernels(subscripts, shapes, batches):

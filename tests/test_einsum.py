@@ -99,7 +99,14 @@ def test_results_are_new_aligned_and_own_their_memory():
 
 @pytest.mark.parametrize(
     ("order", "operand_order", "expected"),
-    [("C", "F", "C"), ("F", "C", "F"), ("A", "F", "F"), ("A", "C", "C"), ("K", "F", "F"), ("k", "C", "C")],
+    [
+        ("C", "F", "C"),
+        ("F", "C", "F"),
+        ("A", "F", "F"),
+        ("A", "C", "C"),
+        ("K", "F", "F"),
+        ("k", "C", "C"),
+    ],
 )
 def test_order(order, operand_order, expected):
     a, b = (np.asarray(x, order=operand_order) for x in draw((2, 3), (3, 4)))
@@ -127,7 +134,9 @@ def test_an_explicit_path_is_honoured():
     assert_allclose(ef.einsum("ij,jk,kl->il", *operands, optimize=path), 4e30, rtol=1e-6)
 
 
-@pytest.mark.parametrize("optimize", [False, "greedy", ("optimal", 100), [(0, 1, 2)], [(2,), (0, 2), (1, 0)]])
+@pytest.mark.parametrize(
+    "optimize", [False, "greedy", ("optimal", 100), [(0, 1, 2)], [(2,), (0, 2), (1, 0)]]
+)
 def test_other_ways_to_write_optimize(optimize):
     a, b, c = draw((2, 3), (3, 4), (4, 5))
     assert_allclose(ef.einsum("ij,jk,kl->il", a, b, c, optimize=optimize), a @ b @ c)
@@ -147,7 +156,9 @@ def test_dtype_and_a_wider_out_apply_to_every_intermediate():
 
 
 def test_promotion_is_numpys():
-    for pair in itertools.combinations(["bool", "uint8", "int32", "uint64", "float16", "complex64"], 2):
+    for pair in itertools.combinations(
+        ["bool", "uint8", "int32", "uint64", "float16", "complex64"], 2
+    ):
         assert ef.einsum("i,i", *(np.ones(2, name) for name in pair)).dtype == np.result_type(*pair)
     halves = np.ones(2, np.float16), np.ones(2, ml_dtypes.bfloat16)
     assert ef.einsum("i,i", *halves).dtype == np.float32
@@ -170,7 +181,11 @@ def test_infinities_and_signed_zeros_are_kept():
 
 @pytest.mark.parametrize(
     ("subscripts", "shapes"),
-    [("i->", [(20_000_000,)]), ("ij->j", [(3_000_000, 4)]), ("ij,jk->ik", [(7, 400_000), (400_000, 16)])],
+    [
+        ("i->", [(20_000_000,)]),
+        ("ij->j", [(3_000_000, 4)]),
+        ("ij,jk->ik", [(7, 400_000), (400_000, 16)]),
+    ],
 )
 def test_long_single_precision_sums_stay_accurate(subscripts, shapes):
     operands = [np.full(shape, 0.1, np.float32) for shape in shapes]
@@ -199,7 +214,9 @@ def test_every_half_value_and_every_tie_converts_exactly(name, target):
     assert_array_equal(convert(ties.astype(np.float32), halves.dtype), ties.astype(halves.dtype))
     # Rounding these to float32 first would turn them into ties.
     assert_array_equal(convert(np.nextafter(ties, np.inf), halves.dtype).astype(float), finite[1:])
-    assert_array_equal(convert(np.nextafter(ties, -np.inf), halves.dtype).astype(float), finite[:-1])
+    assert_array_equal(
+        convert(np.nextafter(ties, -np.inf), halves.dtype).astype(float), finite[:-1]
+    )
 
 
 @pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
@@ -209,7 +226,9 @@ def test_casts_agree_with_numpy(source):
     for name in dtypes.BY_NAME:
         result = ef.einsum("i->i", values, dtype=name, casting="unsafe")
         wide = values.astype(np.complex128 if "complex" in source else np.float64)
-        assert_array_equal(result, (wide if "complex" in name else wide.real).astype(numpy_type(name)), strict=True)
+        assert_array_equal(
+            result, (wide if "complex" in name else wide.real).astype(numpy_type(name)), strict=True
+        )
 
 
 @pytest.mark.parametrize("case", cases.load(), ids=lambda case: case.name)

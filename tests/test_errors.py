@@ -23,7 +23,12 @@ A, B = np.ones((2, 3)), np.ones((3, 4))
         (("ij->ij", A, B), {}, ValueError, "1 terms, but 2 operands"),
         (("ij",), {}, ValueError, "1 terms, but 0 operands"),
         (("ijl,jk->ik", A, B), {}, ValueError, "operand 0 has 2 axes, but its term 'ijl' has 3"),
-        (("ij,kj->ik", A, B), {}, ValueError, r"'j' is 3 in operand 0 \(shape \(2, 3\)\) but 4 in operand 1"),
+        (
+            ("ij,kj->ik", A, B),
+            {},
+            ValueError,
+            r"'j' is 3 in operand 0 \(shape \(2, 3\)\) but 4 in operand 1",
+        ),
         (("ii->i", np.ones((1, 3))), {}, ValueError, "'i' is 1 in operand 0 .* but 3 in operand 0"),
         ((A,), {}, ValueError, "subscripts and then operands"),
         ((A, "ij"), {}, TypeError, "list of integers"),
@@ -34,7 +39,12 @@ A, B = np.ones((2, 3)), np.ones((3, 4))
         (("", None), {}, TypeError, "operand 0 has type object"),
         (("ij", [[1], [2, 3]]), {}, ValueError, "operand 0 is not an array"),
         (("i", np.ma.array([1, 2], mask=[0, 1])), {}, ValueError, "masked"),
-        (("i,", np.ones(2, np.uint8), 300), {"dtype": "uint8"}, ValueError, "300 does not fit in uint8"),
+        (
+            ("i,", np.ones(2, np.uint8), 300),
+            {"dtype": "uint8"},
+            ValueError,
+            "300 does not fit in uint8",
+        ),
         (("ij,jk", A, B), {"dtype": "nonsense"}, TypeError, "nonsense"),
         (("ij,jk", A, B), {"dtype": np.float32}, TypeError, "operand 0 .* float64 to float32"),
         (("ij,jk", A, B.astype(int)), {"casting": "no"}, TypeError, "operand 1 .* casting='no'"),
@@ -58,10 +68,18 @@ def test_bad_calls(arguments, options, builtin, message):
 @pytest.mark.parametrize(
     ("out", "error", "message"),
     [
-        (np.zeros((4, 2)), ef.ShapeError, r"out has shape \(4, 2\), but the result has shape \(2, 4\)"),
+        (
+            np.zeros((4, 2)),
+            ef.ShapeError,
+            r"out has shape \(4, 2\), but the result has shape \(2, 4\)",
+        ),
         (np.zeros((2, 4), np.float32), ef.DTypeError, "the result cannot be cast"),
         (np.frombuffer(bytes(64)).reshape(2, 4), ef.ReadOnlyError, "read-only"),
-        (np.lib.stride_tricks.as_strided(np.zeros(4), (2, 4), (0, 8)), ef.ArgumentError, "share memory"),
+        (
+            np.lib.stride_tricks.as_strided(np.zeros(4), (2, 4), (0, 8)),
+            ef.ArgumentError,
+            "share memory",
+        ),
         ([[0.0] * 4] * 2, ef.OperandError, "must be an array, not list"),
     ],
 )

@@ -33,7 +33,9 @@ def test_many_python_threads_compile_and_call_at_once():
     def work(seed):
         operands = np.random.default_rng(seed).random((3, 3000, 2 + seed % 4, 2 + seed % 4))
         expected = operands[0] @ operands[1] @ operands[2]
-        return all(np.allclose(ef.einsum("nij,njk,nkl->nil", *operands), expected) for _ in range(30))
+        return all(
+            np.allclose(ef.einsum("nij,njk,nkl->nil", *operands), expected) for _ in range(30)
+        )
 
     with ThreadPoolExecutor(16) as executor:
         assert all(executor.map(work, range(32)))
@@ -84,7 +86,11 @@ def test_threads_follow_affinity():
     [
         ("0::/a/b", {"a/cpu.max": "150000 100000", "a/b/cpu.max": "max 100000"}, 2),
         ("0::/", {"cpu.max": "max 100000"}, 64),
-        ("3:cpu,cpuacct:/x", {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
+        (
+            "3:cpu,cpuacct:/x",
+            {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"},
+            3,
+        ),
         ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
     ],
 )

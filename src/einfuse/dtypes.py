@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
@@ -43,9 +43,9 @@ class DType(NamedTuple):
     @property
     def numpy(self) -> np.dtype[Any]:
         if self == BFLOAT16:
-            import ml_dtypes  # noqa: PLC0415 (slow to import, and seldom needed)
+            import ml_dtypes
 
-            return np.dtype(ml_dtypes.bfloat16)
+            return cast("np.dtype[Any]", np.dtype(getattr(ml_dtypes, self.name)))
         return np.dtype(self.name)
 
 

@@ -25,7 +25,7 @@ _plain_sites: dict[str, Site] = {}
 """The sites of calls with no options, which are most calls and must be the quickest."""
 
 
-def einsum(  # noqa: PLR0913
+def einsum(
     subscripts: Any,
     /,
     *operands: Any,
@@ -80,7 +80,7 @@ def _plain_site(subscripts: str) -> Site:
     return site
 
 
-def find_site(  # noqa: PLR0913, PLR0917
+def find_site(
     first: Any,
     rest: tuple[Any, ...],
     dtype: Any = None,
@@ -109,7 +109,7 @@ def find_site(  # noqa: PLR0913, PLR0917
 
 
 @lru_cache(maxsize=MAX_SITES)
-def _site(  # noqa: PLR0913, PLR0917
+def _site(
     subscripts: str | Subscripts,
     dtype: dtypes.DType | None,
     order: str,

@@ -120,7 +120,9 @@ def _emit_stage(b: Builder, plan: Plan, stage: Stage, known_parts: Sequence[int 
         if depth < len(stage.loops):
             loop, (first, stop) = stage.loops[depth], bounds[depth]
             with b.loop(first, stop, loop.block) as start:
-                scope.blocks[loop.label] = Block(start, _block_length(frame, loop, start), first, stop)
+                scope.blocks[loop.label] = Block(
+                    start, _block_length(frame, loop, start), first, stop
+                )
                 emit_level(depth + 1)
                 del scope.blocks[loop.label]
         for operation in stage.levels[depth].after:

@@ -13,7 +13,9 @@ from einfuse.program.graph import Label
 _READ, _KEEP_IN_ALL_CACHES, _DATA = 0, 3, 1
 
 
-def start_prefetching(scope: Scope, prefetches: Sequence[Prefetch], loops: Sequence[Loop]) -> Callable[[], None]:
+def start_prefetching(
+    scope: Scope, prefetches: Sequence[Prefetch], loops: Sequence[Loop]
+) -> Callable[[], None]:
     """Start on a block. Gives a function that emits one tile's share of the prefetches.
 
     A prefetch never faults, so running past the end of an array is harmless.
@@ -54,5 +56,8 @@ def _next_pass(scope: Scope, loops: Sequence[Loop]) -> dict[Label, Value]:
         wraps = advances & (start + loop.block >= block.stop) if loop is not loops[0] else None
         moves[loop.label] = b.select(advances, loop.block, 0)
         if wraps is not None:
-            moves[loop.label], advances = b.select(wraps, block.first - start, moves[loop.label]), wraps
+            moves[loop.label], advances = (
+                b.select(wraps, block.first - start, moves[loop.label]),
+                wraps,
+            )
     return moves

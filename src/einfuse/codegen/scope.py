@@ -41,7 +41,7 @@ class Frame:
     pointers: Value
     sizes: Value
     scratch: Value
-    _known: dict[Size, Index] = field(default_factory=dict)
+    _known: dict[Size, Index] = field(default_factory=dict, init=False)
 
     def size(self, size: Size) -> Index:
         if isinstance(size, int):

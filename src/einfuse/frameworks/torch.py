@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Sequence
 from functools import reduce
+from math import prod
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from einfuse.dtypes import DType
 from einfuse.errors import ArgumentError, DTypeError, GradientError, OperandError, ReadOnlyError
 from einfuse.execute import launcher
 from einfuse.execute.frameworks import Framework, Number
+from einfuse.memory import ndarray
+from einfuse.memory.allocator import RECYCLED_FROM_BYTES
 from einfuse.planning.signature import Layout
 from einfuse.runtime.support import capsule_pointer
 
@@ -121,6 +124,18 @@ class Torch(Framework):
         shape, dtype = result.shape, getattr(torch, result.dtype.name)
         strides = tuple(stride // result.dtype.size for stride in result.strides)
         empty, cpu = torch.empty_strided, torch.device("cpu")
+
+        if (size := prod(shape) * result.dtype.size) >= RECYCLED_FROM_BYTES:
+            # torch would map a block this large afresh each time, and fault it in page by page.
+            raw = ndarray.allocator(Layout(dtypes.UNSIGNED[1], (size,), (1,)))
+
+            def prepare_large(operands: Sequence[Any], _: None) -> torch.Tensor | None:
+                if not _are_plain(operands):
+                    return None
+                storage = torch.from_numpy(raw()).untyped_storage()
+                return empty((0,), (1,), dtype=dtype, device=cpu).set_(storage, 0, shape, strides)
+
+            return prepare_large
 
         def prepare(operands: Sequence[Any], _: None) -> torch.Tensor | None:
             return empty(shape, strides, dtype=dtype, device=cpu) if _are_plain(operands) else None

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
 from einfuse.codegen.builder import I64, POINTER, VOID, Builder, Module, Value
+from einfuse.memory.allocator import ALLOCATOR_FUNCTIONS, emit_allocator, new_context
 from einfuse.planning.signature import Layout
 from einfuse.planning.target import CACHE_LINE
 from einfuse.runtime import support
@@ -25,10 +25,6 @@ WRITEABLE = 0x400
 _API_SLOTS = {"PyArray_Type": 2, "PyArray_NewFromDescr": 94, "PyDataMem_SetHandler": 304}
 _DEFAULT_HANDLER_SLOT = 306
 _HANDLER_NAME_BYTES = 127
-_CONTEXT, _MALLOC, _CALLOC, _REALLOC, _FREE = range(5)
-"""The words of a handler's allocator."""
-_HEADER = 2 * WORD
-"""Before an aligned block lie its size and the address of the block that holds it."""
 
 
 def api_addresses() -> dict[str, int]:
@@ -50,14 +46,14 @@ def allocator(layout: Layout) -> Callable[..., NDArray[Any]]:
 def _native_empty() -> Callable[..., NDArray[Any]]:
     """NumPy lets us choose an array's allocator, so the array can be aligned and still own its data."""
     module = Module()
-    _emit_handler(module)
+    emit_allocator(module)
     _emit_empty(module)
     default = ctypes.py_object.from_address(_api_slot(_DEFAULT_HANDLER_SLOT)).value
     inner = support.capsule_pointer(default, b"mem_handler") + _HANDLER_NAME_BYTES + 1
     code = support.load_routines(module, api_addresses())
-    functions = map(code.address, ("allocate", "allocate_zeros", "reallocate", "free_block"))
+    functions = map(code.address, ALLOCATOR_FUNCTIONS)
     name, version = b"einfuse_aligned".ljust(_HANDLER_NAME_BYTES, b"\0"), b"\1"
-    handler = support.permanent(name + version + support.words(inner, *functions))
+    handler = support.permanent(name + version + support.words(new_context(inner), *functions))
     new_capsule = support.python_function("PyCapsule_New", ctypes.py_object, *[ctypes.c_void_p] * 3)
     capsule = new_capsule(handler, support.permanent(b"mem_handler"), None)
     return support.make_builtin(code, "empty", capsule)
@@ -81,40 +77,3 @@ def _emit_empty(module: Module) -> None:
         with support.error_set_aside(b):
             support.release(external(b, "PyDataMem_SetHandler", POINTER, previous), previous)
         b.give(array)
-
-
-def _emit_handler(module: Module) -> None:
-    """Wraps NumPy's own allocator, to keep its cache of small blocks and its use of huge pages."""
-    extra = _HEADER + CACHE_LINE
-
-    def inner(b: Builder, function: int, *arguments: Value | int) -> Value:
-        allocator = b.arguments[0]
-        returns = VOID if function == _FREE else POINTER
-        return b.call(field(allocator, function), returns, field(allocator, _CONTEXT), *arguments)
-
-    def give_aligned(b: Builder, block: Value, size: Value) -> None:
-        with b.when(block.equals(0)):
-            b.give(block)
-        start = block + _HEADER
-        start += -start.cast("ptrtoint", I64) & (CACHE_LINE - 1)
-        (start + -WORD).store(block)
-        (start + -_HEADER).store(size)
-        b.give(start)
-
-    with module.function("allocate", POINTER, [POINTER, I64]) as b:
-        size = b.arguments[1]
-        give_aligned(b, inner(b, _MALLOC, size + extra), size)
-    with module.function("allocate_zeros", POINTER, [POINTER, I64, I64]) as b:
-        size = b.arguments[1] * b.arguments[2]
-        give_aligned(b, inner(b, _CALLOC, size + extra, 1), size)
-    with module.function("free_block", VOID, [POINTER, POINTER, I64]) as b:
-        start = b.arguments[1]
-        with b.when(start.differs(0)):
-            inner(b, _FREE, field(start, -1), field(start, -2, I64) + extra)
-    with module.function("reallocate", POINTER, [POINTER, POINTER, I64]) as b:
-        allocator, old, size = b.arguments
-        new = b.call(b.symbol("allocate"), POINTER, allocator, size)
-        with b.when(new.differs(0) & old.differs(0)):
-            external(b, "memmove", POINTER, new, old, b.minimum(size, field(old, -2, I64)))
-            b.call(b.symbol("free_block"), VOID, allocator, old, 0)
-        b.give(new)

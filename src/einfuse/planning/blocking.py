@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
-from math import gcd, inf, lcm, log
+from math import gcd, inf, lcm, log, sqrt
 
 from einfuse.planning.costs import volume
 from einfuse.planning.draft import Action, Draft
@@ -33,10 +33,10 @@ class Blocking:
 class _Search:
     """Walks down a ladder of block sizes for each label."""
 
-    def __init__(self, draft: Draft, settings: Settings) -> None:
+    def __init__(self, draft: Draft, order: Labels, settings: Settings) -> None:
         self.draft, self.settings = draft, settings
         self.sizes = draft.group.space.sizes
-        self.order = _loop_order(draft)
+        self.order = order
         self.model = Model(draft, self.order, settings)
         self.ladders = {label: self._ladder(label) for label in self.order}
         self.whole = {label: self.sizes[label] for a in draft.actions for label in a.labels}
@@ -133,21 +133,30 @@ class _Search:
 
 def choose_blocks(draft: Draft, settings: Settings) -> Blocking | None:
     """A good blocking, or None if there is none that is accurate and fits in cache."""
-    search = _Search(draft, settings)
+    search = _Search(draft, _loop_order(draft), settings)
     search.descend()
     return search.best
 
 
 def refine(blocking: Blocking, settings: Settings) -> Blocking:
     """The best blocking near a good one."""
-    search = _Search(blocking.draft, settings)
+    draft = blocking.draft
+    if blocking.estimate.cycles < settings.target.task_cycles:
+        return blocking
+    search = _Search(draft, blocking.order, settings)
     search.best = blocking
-    if blocking.estimate.cycles > settings.target.task_cycles:
-        search.refine()
+    search.refine()
+    # Where both sides of a product are packed, either can be the one that is packed less often.
+    if (order := _loop_order(draft, hoist_largest=False)) != blocking.order:
+        other = _Search(draft, order, settings)
+        other.descend()
+        if other.best and other.best.estimate.cycles < 1.1 * search.best.estimate.cycles:
+            other.refine()
+            return min(search.best, other.best, key=lambda best: best.estimate.cycles)
     return search.best
 
 
-def _loop_order(draft: Draft) -> Labels:
+def _loop_order(draft: Draft, *, hoist_largest: bool = True) -> Labels:
     """The labels that can be blocked, nested so that the most work is hoisted."""
     group, actions = draft.group, draft.actions
     sizes = group.space.sizes
@@ -166,8 +175,9 @@ def _loop_order(draft: Draft) -> Labels:
         # Copying a sum out of scratch follows its loops, so nothing is gained by hoisting that.
         hoistable = [a for a in actions if label not in a.labels and a.places[0].view is None]
         saved = sum(volume(action.labels, sizes) for action in hoistable)
+        rank = (saved > 0, saved if hoist_largest else -saved)
         positions = [p.labels.index(label) if label in p.labels else 99 for p in memory]
-        return (sums_in_scratch and label in summed, saved, label in summed, *positions)
+        return (sums_in_scratch and label in summed, *rank, label in summed, *positions)
 
     return tuple(sorted(labels, key=depth))
 
@@ -182,7 +192,7 @@ def _ladder(extent: int, steps: tuple[int, int], threads: int) -> tuple[int, ...
     def waste(block: int) -> float:
         trips = ceil_div(extent, block)
         spread = ceil_div(trips, threads) * threads / trips
-        return trips * block / extent * spread**0.25
+        return trips * block / extent * sqrt(sqrt(spread))
 
     ladder = [extent] if extent <= LONGEST_BLOCK else []
     top = min(extent, LONGEST_BLOCK * 5 // 4)

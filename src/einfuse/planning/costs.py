@@ -14,7 +14,7 @@ from einfuse.program.graph import Label
 
 Blocks = Mapping[Label, int]
 
-START_CYCLES = 12
+START_CYCLES = 8
 """Setting up an action's loops."""
 TILE_REUSE = 4
 """About how many times a register tile uses a value that it has loaded."""

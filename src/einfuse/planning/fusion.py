@@ -75,7 +75,7 @@ class Fusion:
 
     def _groups(self, root: Step) -> Iterator[tuple[Step, ...]]:
         """Groups that end in `root` and share a label to block, largest first."""
-        found = {(root,): None}
+        found: dict[tuple[Step, ...], None] = {(root,): None}
         worthwhile = self._floor(root) >= NEGLIGIBLE_SHARE * self.floor or len(self.steps) < 32
         for label in root.labels if worthwhile else ():
             members = [root]
@@ -103,7 +103,7 @@ class Fusion:
                 earlier = Choice(earlier.cycles + cycles, earlier.blockings + blockings)
 
         group = Group(steps, {steps[-1].result}, sources, self.space, self.settings.target)
-        found = []
+        found: list[Blocking] = []
         limit = best.cycles - earlier.cycles
         for bound, draft in self._drafts(group):
             if bound >= limit * WORTH_TRYING or len(found) >= DRAFTS_TRIED:
@@ -115,7 +115,9 @@ class Fusion:
             if self._cycles(blocking) < limit * WORTH_REFINING:
                 blocking = refine(blocking, self.settings)
                 if earlier.cycles + self._cycles(blocking) < best.cycles:
-                    best = Choice(earlier.cycles + self._cycles(blocking), (*earlier.blockings, blocking))
+                    best = Choice(
+                        earlier.cycles + self._cycles(blocking), (*earlier.blockings, blocking)
+                    )
         return best
 
     def _cycles(self, blocking: Blocking) -> float:
@@ -133,7 +135,6 @@ class Fusion:
         drafts: dict[object, tuple[float, Draft]] = {}
         for propose in SCHEDULES.values():
             for draft in propose(group):
-                
                 handicap = self._handicap(draft)
                 # Two schedules can arrive at the same draft.
                 shape = [(a.vector, a.lanes, a.places[0].labels) for a in draft.actions]

@@ -17,11 +17,12 @@ from einfuse.planning.target import CACHE_LINE, Target
 from einfuse.program.graph import Label, Labels
 
 STREAMED_REUSE = 4
+"""A factor whose elements are used no more often than this is read at the speed of memory."""
 WHOLE_BLOCK_VECTORS = 8
 """A short last block of up to this many vectors is computed whole, to need no remainder code."""
 VECTOR_LOAD_WEIGHT = 2.0
 """A vector is more likely than a broadcast element to straddle lines, or to come from L2."""
-LONG_SUM_UNROLL = 4
+LONG_SUM, LONG_SUM_UNROLL = 32, 4
 PARALLEL_SUMS = 8
 """Sums that must be in flight to keep the adders busy."""
 
@@ -69,7 +70,9 @@ def make_operation(
         vector = next((span for span in kept + summed if inner & set(span.labels)), None)
         lanes = action.lanes
     continues = tuple(label for label in action.summed if label in loops)
-    return replace(_nest(action, views, distant, kept, summed, vector, lanes, target), continues=continues)
+    return replace(
+        _nest(action, views, distant, kept, summed, vector, lanes, target), continues=continues
+    )
 
 
 def _merge(spans: list[_Span]) -> list[_Span]:
@@ -88,7 +91,9 @@ def _merge(spans: list[_Span]) -> list[_Span]:
     return spans
 
 
-def _in_memory_order(spans: list[_Span], distant: Sequence[bool], among: list[_Span]) -> list[_Span]:
+def _in_memory_order(
+    spans: list[_Span], distant: Sequence[bool], among: list[_Span]
+) -> list[_Span]:
     """Outermost first, so as to pass once, and in order, through the most distant data."""
 
     def weight(n: int) -> tuple[bool, int]:
@@ -145,8 +150,18 @@ def _nest(
     def scatters(span: _Span) -> bool:
         return any(abs(expected(span.axis.strides[n])) > 8 * CACHE_LINE for n in streamed)
 
-    sides = [Side(count(s), tuple(map(bool, s.axis.strides[1:])), scatters(s)) for s in kept]
     depth = prod(map(count, summed))
+    # Over a long sum, the vectors come from L2.
+    per_line = max(CACHE_LINE // target.vector_bytes, 1) if depth >= LONG_SUM and lanes > 1 else 1
+    sides = [
+        Side(
+            count(s),
+            tuple(map(bool, s.axis.strides[1:])),
+            per_line if s is vector else 1,
+            scatters(s),
+        )
+        for s in kept
+    ]
     streams = prod([span.length for span in summed if scatters(span)]) * len(streamed)
     weights = tuple(
         VECTOR_LOAD_WEIGHT if vector is not None and vector.axis.strides[n] and lanes > 1 else 1
@@ -166,7 +181,10 @@ def _nest(
         elif constant and span.length <= min(budget, 16):
             unroll = span.length
         else:
-            unroll, constant = min(max(budget // 2, 1), LONG_SUM_UNROLL) if span.length >= 32 else 1, False
+            unroll, constant = (
+                min(max(budget // 2, 1), LONG_SUM_UNROLL) if span.length >= LONG_SUM else 1,
+                False,
+            )
         axes[span.labels], budget = replace(axis, unroll=unroll), budget // unroll
         if not constant:
             break
@@ -175,7 +193,11 @@ def _nest(
 
 
 def _transpose(
-    action: Action, spans: list[_Span], views: Sequence[View], distant: Sequence[bool], target: Target
+    action: Action,
+    spans: list[_Span],
+    views: Sequence[View],
+    distant: Sequence[bool],
+    target: Target,
 ) -> Transpose | None:
     """A copy as a transpose, if that beats copying one element at a time."""
     if views[0].dtype.parts != views[1].dtype.parts:

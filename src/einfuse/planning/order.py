@@ -19,7 +19,7 @@ ELEMENT_WEIGHTS = (3, 32)
 def propose_paths(result: Value, operands: Sequence[Value], space: Space) -> list[Path]:
     if len(operands) <= 2:
         return [(tuple(range(len(operands))),)] if operands else [()]
-    from opt_einsum import paths  # noqa: PLC0415 (a process that finds its kernels cached skips it)
+    from opt_einsum import paths
 
     terms: list[Any] = [frozenset(operand.labels) for operand in operands]
     problem: tuple[Any, Any, Any] = (terms, frozenset(result.labels), space.sizes)

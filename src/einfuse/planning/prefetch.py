@@ -20,7 +20,7 @@ LINES_PER_TILE = 24
 MAX_STREAMS = 6
 L2_SHARE = 1 / 4
 """A larger block would push the current one out of the cache."""
-STREAMING_REUSE = 4
+STREAMING_REUSE = 3
 
 
 def plan_prefetches(
@@ -35,7 +35,9 @@ def plan_prefetches(
     operations = [operation for level in levels for operation in level.before + level.after]
     found = []
     for view in dict.fromkeys(view for operation in operations for view in operation.views):
-        depth = max((n + 1 for n, loop in enumerate(loops) if loop.label in view.strides), default=0)
+        depth = max(
+            (n + 1 for n, loop in enumerate(loops) if loop.label in view.strides), default=0
+        )
         whole = space.volume(view.strides) * view.dtype.size
         block = prod([blocks[label] for label in view.strides]) * view.dtype.size
         fits = target.l2_bytes / 2 < whole and block <= target.l2_bytes * L2_SHARE

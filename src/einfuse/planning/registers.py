@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import product
 from math import prod
 from operator import mul
@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from einfuse.dtypes import DType
 from einfuse.planning.costs import multiply_cycles
+from einfuse.planning.sizes import round_up
 from einfuse.planning.target import Target
 
 TILED_AXES = 3
@@ -18,7 +19,7 @@ TILED_AXES = 3
 TILE_START_CYCLES = 3
 LOAD_DRAG = 1 / 12
 """Cycles that a load costs even when there is a slot free for it."""
-ROW_DRAG = 0.04
+ROW_DRAG = 0.1
 """How much each further row that is streamed at once slows the others."""
 PLAIN_TILE = 8
 """Results in one tile of a nest with no sum, which needs no accumulators."""
@@ -31,6 +32,8 @@ class Side(NamedTuple):
     """Its length, in vectors if they lie along it."""
     moves: tuple[bool, ...]
     """For each factor, whether it changes along the axis."""
+    per_line: int
+    """How many steps along it read from one cache line, so that fewer cost as much."""
     scatters: bool
     """Whether each step along it starts another run of distant memory."""
 
@@ -55,15 +58,15 @@ def choose_tile(sides: Sequence[Side], total: Sum, dtype: DType, target: Target)
     firsts = {sides[n].moves: n for n in reversed(ranked)}.values()
     ranked.sort(key=lambda n: (n not in firsts, all(sides[n].moves) and n != len(sides) - 1))
     chosen = ranked[:TILED_AXES]
-    tile = _search(tuple(sides[n] for n in chosen), total._replace(depth=min(total.depth, 256)), dtype, target)
+    tile = _search(
+        tuple(sides[n] for n in chosen), total._replace(depth=min(total.depth, 256)), dtype, target
+    )
     unrolls = dict(zip(chosen, tile, strict=True))
     return [unrolls.get(n, 1) for n in range(len(sides))]
 
 
 @lru_cache(maxsize=1024)
-def _search(
-    sides: tuple[Side, ...], total: Sum, dtype: DType, target: Target
-) -> tuple[int, ...]:
+def _search(sides: tuple[Side, ...], total: Sum, dtype: DType, target: Target) -> tuple[int, ...]:
     if not sides:
         return ()
     depth, streams, along_sum, weights = total
@@ -73,10 +76,10 @@ def _search(
     private = [[n for n in axes if not all(sides[n].moves)] for axes in moving]
     multiply = multiply_cycles(dtype, len(factors))
 
-    @lru_cache(maxsize=None)
+    @cache
     def tile_cycles(tile: tuple[int, ...]) -> float:
         results = prod(tile)
-        reads = [prod([tile[n] for n in axes]) for axes in moving]
+        reads = [prod([round_up(tile[n], sides[n].per_line) for n in axes]) for axes in moving]
         loads = dtype.parts * sum(map(mul, reads, weights))
         term = max(results * multiply, loads / 2) + loads * LOAD_DRAG
         if depth > 8 and not along_sum:

@@ -81,7 +81,7 @@ def shared_slots(stages: Sequence[Stage]) -> tuple[dict[Buffer, int], tuple[tupl
         for buffer in buffers:
             if buffer not in slot_of:
                 gaps = {n: max(map(expected, slots[n])) - expected(buffer.size) for n in free}
-                slot = min(sorted(free), key=lambda n: abs(gaps[n]), default=len(slots))  # noqa: B023
+                slot = min(sorted(free), key=lambda n: abs(gaps[n]), default=len(slots))
                 if slot == len(slots):
                     slots.append([])
                 free.discard(slot)

@@ -55,7 +55,7 @@ def make_signature(
         dense: Size = dtype.size
         dense_value = dtype.size
         moving = [axis for axis, extent in enumerate(shape) if extent > 1 and actual[axis]]
-        for axis in sorted(moving, key=lambda axis: abs(actual[axis])):  # noqa: B023
+        for axis in sorted(moving, key=lambda axis: abs(actual[axis])):
             stride = actual[axis]
             if abs(stride) == abs(dense_value):
                 strides[axis] = dense * (stride // dense_value)

@@ -26,7 +26,7 @@ class Target:
     l2_bytes: int = 512 << 10
     l3_bytes: int = 16 << 20
     l2_cycles_per_byte: float = 1 / 64
-    l3_cycles_per_byte: float = 1 / 14
+    l3_cycles_per_byte: float = 1 / 12
     memory_cycles_per_byte: float = 1 / 6
     add_latency: int = 4
 
@@ -34,9 +34,9 @@ class Target:
     """Shuffles within a piece of this size are cheap; those between pieces are not."""
     max_lanes: int = 16
     """More lanes speed up narrow integers, but their transposes take long to compile."""
-    prefetch_streams: int = 16
+    prefetch_streams: int = 8
     """How many runs of memory the prefetcher can follow at once."""
-    run_start_bytes: int = 192
+    run_start_bytes: int = 256
     """Starting on a new run of memory takes as long as reading this much of one."""
     unroll_budget: int = 96
     """Multiply-adds in one unrolled tile. More saves loop overhead and costs compile time."""

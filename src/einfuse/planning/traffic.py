@@ -7,7 +7,8 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from einfuse.planning.costs import Blocks, action_cycles, volume
-from einfuse.planning.draft import Action, Draft, Place
+from einfuse.planning.draft import SHALLOW_SUM, Action, Draft, Place
+from einfuse.planning.prefetch import STREAMING_REUSE
 from einfuse.planning.sizes import ceil_div, expected
 from einfuse.planning.target import CACHE_LINE, Settings, Target
 from einfuse.program.graph import Label, Labels
@@ -17,10 +18,17 @@ WRITE_WEIGHT = 1.5
 """A line that is written is also read first."""
 OVERLAP_LOSS = 0.6
 """Of arithmetic and distant memory, the share of the shorter that the longer does not hide."""
-NEAR_EXPOSED = 0.7
+NEAR_EXPOSED, NEAR_EXPOSED_IN_SUMS = 1.6, 0.4
+"""The weight of traffic to nearby caches, which a long sum mostly hides."""
 L3_SLOWDOWN = 8
-USABLE_CACHE = 0.7
-"""The share of a cache that blocks can fill before they start to evict each other."""
+"""How much longer arithmetic takes for each cycle a byte that its operands are further than L2."""
+USABLE_L1, USABLE_L2, USABLE_L3 = 0.4, 0.55, 0.7
+"""The share of a cache that a block can fill, beside the next block and with some sets unlucky."""
+TILE_BYTES = 3 * CACHE_LINE
+SCATTERED_PENALTY = 3
+"""How much longer memory takes to read a line here and a line there."""
+UNAIDED_RUN_FACTOR = 4
+"""A new run costs this much more where only the processor's own prefetcher follows it."""
 
 
 class Sharing(NamedTuple):
@@ -47,7 +55,7 @@ class _Touch(NamedTuple):
 
     labels: Labels
     size: int
-    run: int
+    penalty: float
     continued_by: Label | None
     weight: float
 
@@ -58,6 +66,7 @@ class _Block(NamedTuple):
     cycles: float
     scratch: int
     touches: list[_Touch]
+    exposed: float
 
 
 class Model:
@@ -70,6 +79,10 @@ class Model:
         self.summed = {label for action in self.actions for label in action.summed}
         memory = {place for action in self.actions for place in action.places if place.view}
         self.far_rate = _rate(self.target, sum(self._bytes(place, self.sizes) for place in memory))
+        largest = max(volume(place.labels, self.sizes) for place in memory)
+        steps = sum(volume(step.labels, self.sizes) for step in draft.group.steps)
+        is_streaming = steps <= STREAMING_REUSE * largest
+        self.run_start = self.target.run_start_bytes * (UNAIDED_RUN_FACTOR if is_streaming else 1)
         self.exported = sum(self._bytes(place, self.sizes) for place in draft.exports.values())
         self._known: list[dict[tuple[int, ...], _Block]] = [{} for _ in self.actions]
 
@@ -96,11 +109,13 @@ class Model:
             for touch in piece.touches:
                 again, cycles = self._stream(touch, loops[:depth], trips[:depth])
                 near, far = near + again, far + cycles
-            work += runs * piece.cycles + near * cached_rate + far
-            by_depth[depth] += runs * piece.cycles * slowdown + near * near_rate * NEAR_EXPOSED
+            work += runs * piece.cycles + near * cached_rate * piece.exposed + far
+            by_depth[depth] += runs * piece.cycles * slowdown + near * near_rate * piece.exposed
             far_by_depth[depth] += far
         hidden = (1 - OVERLAP_LOSS) * min(by_depth[-1] / (sum(far_by_depth) + 1), 1)
-        by_depth = [near + far * (1 - hidden) for near, far in zip(by_depth, far_by_depth, strict=True)]
+        by_depth = [
+            near + far * (1 - hidden) for near, far in zip(by_depth, far_by_depth, strict=True)
+        ]
         cycles, sharing = self._share(loops, trips, by_depth)
         return Estimate(STAGE_CYCLES + cycles, work, footprint, by_depth[0], sharing)
 
@@ -111,7 +126,9 @@ class Model:
         if known is None:
             scratch = sum([self._bytes(p, blocks) for p in action.places if p.view is None])
             touches = [self._touch(action, p, blocks) for p in action.places if p.view is not None]
-            known = _Block(action_cycles(action, blocks, self.target), scratch, touches)
+            is_deep = len(action.places) > 2 and volume(action.summed, blocks) >= SHALLOW_SUM
+            exposed = NEAR_EXPOSED_IN_SUMS if is_deep else NEAR_EXPOSED
+            known = _Block(action_cycles(action, blocks, self.target), scratch, touches, exposed)
             self._known[position][key] = known
         return known
 
@@ -132,7 +149,7 @@ class Model:
                 continued_by = label
                 break
         size = rows * max(run, CACHE_LINE if continued_by is None else 0)
-        if rows > self.target.prefetch_streams:
+        if rows > 2 * self.target.prefetch_streams:
             continued_by = None
         # A register tile walks down the summed labels before it moves along the run.
         walked = [
@@ -140,19 +157,28 @@ class Model:
             for label in action.summed
             if abs(expected(strides.get(label, 0))) > 8 * CACHE_LINE and label != place.labels[-1]
         ]
-        if volume(walked, blocks) > self.target.prefetch_streams:
-            inner = place.labels[-1]
-            width = blocks[inner] * place.dtype.size if inner in action.summed else 3 * CACHE_LINE
-            run, continued_by = min(run, width), None
+        penalty = self._penalty(run)
+        lost = max(1 - self.target.prefetch_streams / volume(walked, blocks), 0)
+        inner = place.labels[-1:]
+        width = (
+            volume(inner, blocks) * place.dtype.size
+            if set(inner) <= set(action.summed)
+            else TILE_BYTES
+        )
         weight = WRITE_WEIGHT if place is action.places[0] else 1
-        return _Touch(place.labels, size, run, continued_by, weight)
+        weight *= 1 + lost * max(self._penalty(width) - penalty, 0)
+        return _Touch(place.labels, size, penalty, continued_by, weight)
+
+    def _penalty(self, run: int) -> float:
+        """How much longer memory takes to read in runs of this many bytes."""
+        return self.run_start / (run + self.run_start / SCATTERED_PENALTY)
 
     def _stream(
         self, touch: _Touch, loops: Sequence[Label], trips: Sequence[int]
     ) -> tuple[float, float]:
         """Bytes read again straight away, and cycles spent on all the other reads."""
         followed = bool(loops) and loops[-1] == touch.continued_by
-        weight = touch.weight * (1 if followed else 1 + self.target.run_start_bytes / touch.run)
+        weight = touch.weight * (1 if followed else 1 + touch.penalty)
         again, far = 0.0, 0.0
         swept, outside = touch.size, prod(trips)
         for label, count in zip(loops[::-1], trips[::-1], strict=True):
@@ -182,7 +208,11 @@ class Model:
             rounds = ceil_div(count, self.threads)
             # Few, large tasks leave threads idle whenever one core is slower.
             unevenness = 1 + 0.04 / rounds
-            return self.target.handoff_cycles + setup + (total - setup + extra) * unevenness * rounds / count
+            return (
+                self.target.handoff_cycles
+                + setup
+                + (total - setup + extra) * unevenness * rounds / count
+            )
 
         options = [(elapsed(tasks, 0), Sharing(free))]
         if tasks >= self.threads * self.target.tasks_per_thread:
@@ -221,11 +251,11 @@ def _rate(target: Target, footprint: int) -> float:
     """Cycles for each byte that is read again after `footprint` other bytes."""
     rate, previous = 0.0, 0.0
     for capacity, missed in (
-        (target.l1_bytes, target.l2_cycles_per_byte),
-        (target.l2_bytes, target.l3_cycles_per_byte),
-        (target.l3_bytes, target.memory_cycles_per_byte),
+        (target.l1_bytes * USABLE_L1, target.l2_cycles_per_byte),
+        (target.l2_bytes * USABLE_L2, target.l3_cycles_per_byte),
+        (target.l3_bytes * USABLE_L3, target.memory_cycles_per_byte),
     ):
-        excess = footprint / (capacity * USABLE_CACHE) - 1
+        excess = footprint / capacity - 1
         if excess <= 0:
             break
         rate, previous = rate + (missed - previous) * min(excess, 1), missed

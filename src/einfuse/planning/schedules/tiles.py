@@ -66,5 +66,3 @@ def _extend(partial: _Partial, step: Step, vector: Labels) -> _Partial:
     added = draft.actions[len(old.actions) :]
     cycles = sum(action_cycles(action, group.space.sizes, group.target) for action in added)
     return _Partial(partial.cycles + cycles, draft)
-
-

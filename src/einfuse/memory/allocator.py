@@ -1,0 +1,86 @@
+"""The allocator of our results, in the form that NumPy takes. NumPy calls it holding the GIL.
+
+It wraps NumPy's own, to keep its cache of small blocks and its use of huge pages, and adds two
+things. Blocks start on a cache line. And the last few large blocks are kept for reuse: the C library
+returns those to the system at once, and faulting one in again takes longer than filling it.
+"""
+
+from __future__ import annotations
+
+from einfuse.codegen.builder import I64, POINTER, VOID, Builder, Index, Module, Value, Variable
+from einfuse.planning.target import CACHE_LINE
+from einfuse.runtime.support import WORD, external, field, null, permanent, words
+
+ALLOCATOR_FUNCTIONS = ("allocate", "allocate_zeros", "reallocate", "free_block")
+RECYCLED_FROM_BYTES = 30 << 20
+RECYCLED_UP_TO_BYTES = 128 << 20
+RECYCLED_BLOCKS = 2
+
+_CONTEXT, _MALLOC, _CALLOC, _, _FREE = range(5)
+"""The words of NumPy's allocator."""
+_SIZE, _BLOCK = -2, -1
+"""The words before an aligned block: its size, and the address of the block that holds it."""
+_EXTRA = 2 * WORD + CACHE_LINE
+
+
+def new_context(inner_allocator: int) -> int:
+    """The address of the allocator that we wrap, and then of the kept blocks, newest first."""
+    return permanent(words(inner_allocator, *[0] * RECYCLED_BLOCKS))
+
+
+def emit_allocator(module: Module) -> None:
+    with module.function("allocate", POINTER, [POINTER, I64]) as b:
+        size = b.arguments[1]
+        for slot in _slots(b):
+            kept = slot.load(POINTER)
+            with b.when(kept.differs(0)):
+                have = field(kept, _SIZE, I64)
+                with b.when((size <= have) & (have <= size + (size >> 2))):
+                    slot.store(null(b))
+                    b.give(kept)
+        _give_aligned(b, _inner(b, _MALLOC, size + _EXTRA), size)
+
+    with module.function("allocate_zeros", POINTER, [POINTER, I64, I64]) as b:
+        size = b.arguments[1] * b.arguments[2]
+        _give_aligned(b, _inner(b, _CALLOC, size + _EXTRA, 1), size)
+
+    with module.function("free_block", VOID, [POINTER, POINTER, I64]) as b:
+        doomed = Variable(b.arguments[1])
+        with b.when(doomed.value.differs(0), [doomed]):
+            size = field(doomed.value, _SIZE, I64)
+            with b.when((size >= RECYCLED_FROM_BYTES) & (size <= RECYCLED_UP_TO_BYTES), [doomed]):
+                for slot in _slots(b):
+                    with b.when(doomed.value.differs(0), [doomed]):
+                        older = slot.load(POINTER)
+                        slot.store(doomed.value)
+                        doomed.value = older
+        with b.when(doomed.value.differs(0)):
+            _inner(b, _FREE, field(doomed.value, _BLOCK), field(doomed.value, _SIZE, I64) + _EXTRA)
+
+    with module.function("reallocate", POINTER, [POINTER, POINTER, I64]) as b:
+        context, old, size = b.arguments
+        new = b.call(b.symbol("allocate"), POINTER, context, size)
+        with b.when(new.differs(0) & old.differs(0)):
+            external(b, "memmove", POINTER, new, old, b.minimum(size, field(old, _SIZE, I64)))
+            b.call(b.symbol("free_block"), VOID, context, old, 0)
+        b.give(new)
+
+
+def _slots(b: Builder) -> list[Value]:
+    return [b.arguments[0] + WORD * (1 + n) for n in range(RECYCLED_BLOCKS)]
+
+
+def _inner(b: Builder, function: int, *arguments: Index) -> Value:
+    allocator = field(b.arguments[0], 0)
+    returns = VOID if function == _FREE else POINTER
+    return b.call(field(allocator, function), returns, field(allocator, _CONTEXT), *arguments)
+
+
+def _give_aligned(b: Builder, block: Value, size: Value) -> None:
+    with b.when(block.equals(0)):
+        b.give(block)
+    start = block + 2 * WORD
+    start += -start.cast("ptrtoint", I64) & (CACHE_LINE - 1)
+    (start + WORD * _BLOCK).store(block)
+    (start + WORD * _SIZE).store(size)
+    b.give(start)
