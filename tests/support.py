@@ -99,7 +99,7 @@ def shaped_like(name):
 
 def cramped(target):
     """So little cache, and so cheap a task, that small operands are blocked and threaded."""
-    sizes = {"l1_bytes": 512, "l2_bytes": 4096, "l3_bytes": 1 << 16}
+    sizes = {"l1_bytes": 512, "l2_bytes": 4096, "l3_bytes": 1 << 15}
     return replace(target, **sizes, task_cycles=50, handoff_cycles=0, single_sum_terms=16)
 
 

@@ -13,7 +13,7 @@ import einfuse as ef
 from benchmarks import cases
 from einfuse import dtypes
 from einfuse.execute import launcher
-from tests.support import assert_matches, numpy_type, shaped_like, site_for
+from tests.support import assert_matches, numpy_type, random_values, shaped_like, site_for
 
 
 def draw(*shapes):
@@ -217,6 +217,16 @@ def test_every_half_value_and_every_tie_converts_exactly(name, target):
     assert_array_equal(
         convert(np.nextafter(ties, -np.inf), halves.dtype).astype(float), finite[:-1]
     )
+
+
+@pytest.mark.parametrize("name", dtypes.BY_NAME)
+def test_transposes_of_short_rows(name):
+    generator = np.random.default_rng(0)
+    for length in (2, 3, 5):
+        rows = random_values(generator, (40, 9), name)[:, :length]
+        out = np.zeros((40, 9), rows.dtype)[:, :length]
+        site_for("ni,i->ni", 2, schedule="lanes")((rows, rows[0]), out)
+        assert_matches(out, "ni,i->ni", (rows, rows[0]))
 
 
 @pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")

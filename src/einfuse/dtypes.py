@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cache
+from collections.abc import Mapping
+from functools import cache, lru_cache
 from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
@@ -14,7 +15,7 @@ class DType(NamedTuple):
     """An element type, named as NumPy, torch and JAX all name it."""
 
     name: str
-    kind: Literal["bool", "int", "uint", "float", "complex"]
+    kind: Literal["bool", "int", "uint", "float", "complex", "opaque"]
     size: int
 
     def __repr__(self) -> str:
@@ -41,8 +42,13 @@ class DType(NamedTuple):
         return {"float": FLOAT64, "complex": COMPLEX128}.get(self.kind, self)
 
     @property
+    def is_foreign_to_numpy(self) -> bool:
+        return self == BFLOAT16 or self.kind == "opaque"
+
+    @property
+    @cache  # noqa: B019 (there are only so many types)
     def numpy(self) -> np.dtype[Any]:
-        if self == BFLOAT16:
+        if self.is_foreign_to_numpy:
             import ml_dtypes
 
             return cast("np.dtype[Any]", np.dtype(getattr(ml_dtypes, self.name)))
@@ -70,31 +76,48 @@ BY_NAME = {
 }
 
 
-def named(name: str, subject: str) -> DType:
+FLOAT8 = tuple(
+    DType(f"float8_{format}", "opaque", 1)
+    for format in (
+        "e3m4",
+        "e4m3",
+        "e4m3b11fnuz",
+        "e4m3fn",
+        "e4m3fnuz",
+        "e5m2",
+        "e5m2fnuz",
+        "e8m0fnu",
+    )
+)
+"""In DLPack's order. These can be borrowed, viewed, copied and lent, but not computed with."""
+STORABLE = BY_NAME | {dtype.name: dtype for dtype in FLOAT8}
+
+
+def named(name: str, subject: str, among: Mapping[str, DType] = BY_NAME) -> DType:
     """Find a type by name. `subject` says whose type it is, for the error."""
-    if name not in BY_NAME:
-        raise DTypeError(f"{subject} has type {name}; the supported types are {', '.join(BY_NAME)}")
-    return BY_NAME[name]
+    if name not in among:
+        raise DTypeError(f"{subject} has type {name}; the supported types are {', '.join(among)}")
+    return among[name]
 
 
-@cache
+@lru_cache(maxsize=256)
 def numpy_name(dtype: np.dtype[Any]) -> str:
     """`dtype.name`, which NumPy takes microseconds to work out."""
     return dtype.name
 
 
-def parse(spec: object) -> DType:
+def parse(spec: object, among: Mapping[str, DType] = BY_NAME) -> DType:
     """Read a `dtype=` argument: a name, a Python type, or a NumPy, torch or JAX type."""
     if isinstance(spec, DType):
         return spec
     name = str(spec).removeprefix("torch.")
-    if name in BY_NAME:
-        return BY_NAME[name]
+    if name in STORABLE:
+        return named(name, "dtype=", among)
     try:
         name = np.dtype(spec).name  # type: ignore[call-overload]
     except (TypeError, ValueError):
         raise DTypeError(f"dtype={spec!r} is not a supported element type") from None
-    return named(name, "dtype=")
+    return named(name, "dtype=", among)
 
 
 def can_cast(source: DType, into: DType, casting: str) -> bool:

@@ -39,3 +39,23 @@ class TargetError(EinfuseError, RuntimeError):
 
 class AllocationError(EinfuseError, MemoryError):
     """A result or its scratch space does not fit in memory."""
+
+
+class IndexingError(EinfuseError, IndexError):
+    """An index or an axis is out of range, or is of a kind that is not supported."""
+
+
+class ExchangeError(EinfuseError, BufferError):
+    """Memory cannot be borrowed or lent as asked."""
+
+
+class CopyError(ExchangeError, ValueError):
+    """A copy is needed, and `copy=False` forbids it."""
+
+
+class ElementError(ExchangeError, DTypeError):
+    """Memory cannot be exchanged because of its element type."""
+
+
+class DeviceError(EinfuseError, RuntimeError):
+    """Memory is on a device where it cannot be used."""

@@ -52,7 +52,7 @@ def _widen_half(bits: Value, source: DType, target: Target) -> Value:
     if source == BFLOAT16:
         return (bits.cast("zext", I32) << 16).cast("bitcast", F32)
     if target.converts_half:
-        return bits.cast("bitcast", F16).cast("fpext", F32)
+        return _fenced(bits.cast("bitcast", F16).cast("fpext", F32))
     b, wide = bits.b, bits.cast("zext", I32)
     magnitude = wide & 0x7FFF
     normal = (magnitude << 13) + _REBIAS
@@ -70,7 +70,7 @@ def _narrow_to_half(single: Value, into: DType, target: Target) -> Value:
         rounded = bits + 0x7FFF + ((bits >> 16) & 1)
         return (b.select(is_nan, bits | 0x400000, rounded) >> 16).cast("trunc", I16)
     if target.converts_half:
-        return single.cast("fptrunc", F16).cast("bitcast", I16)
+        return _fenced(single).cast("fptrunc", F16).cast("bitcast", I16)
     magnitude = bits & 0x7FFFFFFF
     normal = (magnitude - _REBIAS + 0xFFF + ((magnitude >> 13) & 1)) >> 13
     # Next to 0.5, a float32 has the spacing of float16's subnormals, so the adder rounds for us.
@@ -78,6 +78,11 @@ def _narrow_to_half(single: Value, into: DType, target: Target) -> Value:
     half = b.select(magnitude < 113 << 23, tiny, normal)
     half = b.select(is_nan, 0x7E00, b.select(magnitude >= 143 << 23, 0x7C00, half))
     return (half | ((bits >> 16) & 0x8000)).cast("trunc", I16)
+
+
+def _fenced(single: Value) -> Value:
+    """LLVM 22 moves shuffles across x86's half conversions wrongly, and drops half of the lanes."""
+    return single.b.intrinsic("arithmetic.fence", single)
 
 
 def _round_to_odd(double: Value) -> Value:

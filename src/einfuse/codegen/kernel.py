@@ -129,6 +129,11 @@ def _emit_stage(b: Builder, plan: Plan, stage: Stage, known_parts: Sequence[int 
             _emit_operation(scope, operation)
 
     emit_level(0)
+    if plan.target.triple.startswith("x86") and any(
+        isinstance(operation, Nest) and operation.bypasses_caches for operation in stage.operations
+    ):
+        # Stores that bypass the caches are the only ones that x86 does not keep in order.
+        b.call("llvm.x86.sse.sfence", VOID)
 
 
 def _block_length(frame: Frame, loop: Loop, start: Index) -> Count:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
 from itertools import product
 from math import prod
 from operator import add, and_, mul
 from typing import NamedTuple
 
-from einfuse.codegen.builder import Builder, Index, Value, Variable
+from einfuse.codegen.builder import I64, Builder, Index, Value, Variable
 from einfuse.codegen.numbers import SCALAR, Address, Number, Width
 from einfuse.codegen.scope import Count, Scope, scaled
-from einfuse.planning.plan import Axis, Nest
+from einfuse.planning.plan import STREAMED_BYTES, Axis, Nest
 
 
 class Spot(NamedTuple):
@@ -33,7 +34,18 @@ class Tile(NamedTuple):
 
 
 def emit_nest(scope: Scope, nest: Nest) -> None:
-    _NestEmitter(scope, nest).emit()
+    if not nest.bypasses_caches:
+        _NestEmitter(scope, nest).emit()
+        return
+    b = scope.frame.b
+    bits = scope.address(nest.views[0]).pointer.cast("ptrtoint", I64)
+    for axis in nest.kept:
+        bits |= 0 if axis.lanes else scope.frame.size(axis.strides[0])
+    aligned = (bits & (STREAMED_BYTES - 1)).equals(0)
+    with b.when(aligned):
+        _NestEmitter(scope, nest).emit()
+    with b.when(~aligned):
+        _NestEmitter(scope, replace(nest, bypasses_caches=False)).emit()
 
 
 class _NestEmitter:
@@ -147,7 +159,7 @@ class _NestEmitter:
                 for total, (address, width) in zip(totals, places, strict=True):
                     total.set(total.get() + address.load(width))
         for total, (address, width) in zip(totals, places, strict=True):
-            address.store(total.get(), width)
+            address.store(total.get(), width, bypass=self.nest.bypasses_caches)
 
 
 class _Total:

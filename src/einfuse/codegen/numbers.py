@@ -8,6 +8,7 @@ from typing import NamedTuple
 from einfuse.codegen.builder import I8, I32, VOID, Builder, Index, Type, Value
 from einfuse.codegen.casts import cast, held_as
 from einfuse.dtypes import BOOL, DType
+from einfuse.planning.plan import STREAMED_BYTES
 from einfuse.planning.target import Target
 
 
@@ -116,10 +117,10 @@ class Address(NamedTuple):
             parts = [b.shuffle(both, None, range(part, 2 * lanes, 2)) for part in (0, 1)]
         return Number(self.dtype, tuple(parts))
 
-    def store(self, number: Number, width: Width) -> None:
+    def store(self, number: Number, width: Width, *, bypass: bool = False) -> None:
         lanes, used = width
         if self.dtype.parts == 1:
-            _store(self.pointer, number.parts[0], width)
+            _store(self.pointer, number.parts[0], width, bypass=bypass)
         elif self.imaginary is not None or lanes == 1:
             gap = self.dtype.real.size if self.imaginary is None else self.imaginary
             for offset, part in zip((0, gap), number.parts, strict=True):
@@ -127,7 +128,7 @@ class Address(NamedTuple):
         else:
             picks = [lane + part * lanes for lane in range(lanes) for part in (0, 1)]
             both = self.pointer.b.shuffle(number.parts[0], number.parts[1], picks)
-            _store(self.pointer, both, Width(2 * lanes, 2 * used))
+            _store(self.pointer, both, Width(2 * lanes, 2 * used), bypass=bypass)
 
 
 def _load(pointer: Value, element: Type, width: Width) -> Value:
@@ -139,9 +140,11 @@ def _load(pointer: Value, element: Type, width: Width) -> Value:
     return b.call(f"llvm.masked.load.{type.suffix}.p0", type, *arguments)
 
 
-def _store(pointer: Value, vector: Value, width: Width) -> None:
+def _store(pointer: Value, vector: Value, width: Width, *, bypass: bool = False) -> None:
     b, (lanes, used) = pointer.b, width
-    if isinstance(used, int):
+    if bypass and used == lanes:
+        b.do(f"store {vector}, {pointer}, align {STREAMED_BYTES}, !nontemporal !{{i32 1}}")
+    elif isinstance(used, int):
         pointer.store(b.resize(vector, used))
     else:
         arguments = vector, pointer, b.constant(I32, 1), b.first_lanes(used, lanes)

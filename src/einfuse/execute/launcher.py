@@ -157,7 +157,7 @@ def _emit_describe(module: Module) -> None:
 def _describe_call(b: Builder, state: Value, arguments: Value) -> tuple[Value, Value]:
     """The key of a call, and a new block that starts with its addresses. Returns if there is none."""
     site, operands, out = (field(arguments, n) for n in range(3))
-    count = support.tuple_length(operands)
+    count = support.length_of(operands)
     block = external(b, "PyMem_Malloc", POINTER, (count + 2) * _OPERAND_BYTES)
     with b.when(block.equals(0)):
         b.give(external(b, "PyErr_NoMemory", POINTER))
@@ -212,7 +212,7 @@ def _emit_launch(module: Module) -> None:
         leave_if(record.equals(0), miss)
         header, prepare, finish = (_item(record, n) for n in range(3))
         header, operands, out = support.bytes_data(header), field(arguments, 1), field(arguments, 2)
-        count, has_out = support.tuple_length(operands), out.differs(none(b))
+        count, has_out = support.length_of(operands), out.differs(none(b))
         with b.when(has_out):
             leave_if(_overlaps(b, addresses, header + field(header, _SPANS, I64), count), miss)
 

@@ -13,10 +13,10 @@ import numpy as np
 from einfuse import dtypes
 from einfuse.dtypes import DType
 from einfuse.errors import AllocationError, ArgumentError, DTypeError, ShapeError
-from einfuse.execute import layouts
 from einfuse.execute.frameworks import NUMBER_TYPES, Framework, common_framework, framework_of
 from einfuse.execute.launcher import Record, launcher, make_header, remember
 from einfuse.execute.variants import specialiser
+from einfuse.memory import layouts
 from einfuse.planning.signature import Layout
 from einfuse.planning.sizes import evaluate, round_up
 from einfuse.planning.target import CACHE_LINE, Settings, Target
@@ -57,6 +57,7 @@ class Site:
     schedule: str | None = None
     memory_limit: int | None = None
     _programs: dict[object, Program] = field(default_factory=dict, init=False)
+    _tokens: dict[Framework, object] = field(default_factory=dict, init=False)
 
     def __call__(self, operands: tuple[Any, ...], out: Any = None) -> Any:
         result = launcher().launch(self, operands, out)
@@ -65,27 +66,34 @@ class Site:
     def run(self, operands: Sequence[Any], out: Any) -> Any:
         """The call that the launcher could not make alone."""
         call = self.read(operands, out)
-        launch = launcher().launch
-        result = launch(self, call.arrays, call.out)
+        launch, token = launcher().launch, self._token(call.framework)
+        result = launch(token, call.arrays, call.out)
         if result is None:
             problem = self.check(call)
             if call.out is None or _is_native(call.out):
-                record = self._record(call, problem)
-                result = launch(self, call.arrays, call.out, record)
+                result = launch(token, call.arrays, call.out, self._record(call, problem))
             if result is None:
                 self._write_through_temporary(call, problem)
-        return result if out is None else out
+        if out is None:
+            return result
+        framework_of(out).note_write(out)
+        return out
+
+    def _token(self, framework: Framework) -> object:
+        """What the launcher knows this site by, for operands that it gets as NumPy's."""
+        return self if framework.is_native else self._tokens.setdefault(framework, object())
 
     def read(self, operands: Sequence[Any], out: Any = None) -> Call:
-        framework = common_framework([*operands, out])
+        *kinds, out_kind = frameworks = [framework_of(operand) for operand in (*operands, out)]
+        framework = common_framework(frameworks)
         arrays = [
             operand
             if type(operand) in NUMBER_TYPES
-            else framework_of(type(operand)).readable(operand, f"operand {position}")
-            for position, operand in enumerate(operands)
+            else kind.readable(operand, f"operand {position}")
+            for position, (kind, operand) in enumerate(zip(kinds, operands, strict=True))
         ]
         if out is not None:
-            out = framework_of(type(out)).writable(out)
+            out = out_kind.writable(out)
         if numbers := [array for array in arrays if type(array) in NUMBER_TYPES]:
             others = [
                 _layout(a) for a in (*arrays, out) if type(a) not in NUMBER_TYPES and a is not None
@@ -109,7 +117,7 @@ class Site:
             out = layouts.dense(
                 dtype, shape, layouts.axis_order(self.order, node, dimensions, inputs)
             )
-            _require_memory(
+            require_memory(
                 prod(shape) * dtype.size, f"the result, of shape {shape} and type {dtype},"
             )
         elif out.shape != shape:
@@ -154,7 +162,7 @@ class Site:
             scratch += round_up(max(evaluate(size, values) for size in slot), CACHE_LINE)
         sizes.append(scratch)
         scratch += needs.local_bytes * needs.threads
-        _require_memory(scratch, "the scratch space for intermediates")
+        require_memory(scratch, "the scratch space for intermediates")
 
         long = prod(problem.dimensions.extents) > LONG_CALL_STEPS
         if long:
@@ -166,7 +174,7 @@ class Site:
         header = make_header(executable.entry, sizes, scratch, 1, spans, long=long)
         finish = call.framework.finisher(new) if new else None
         record = Record(header, call.framework.preparer(new), finish, (self, executable))
-        key = launcher().key(self, call.arrays, call.out)
+        key = launcher().key(self._token(call.framework), call.arrays, call.out)
         assert key is not None
         remember(key, record)
         return record
@@ -195,7 +203,7 @@ def _is_native(array: Any) -> bool:
 
 
 def _layout(array: Any) -> Layout:
-    return framework_of(type(array)).layout(array)
+    return framework_of(array).layout(array)
 
 
 def _as_array(number: complex, dtype: DType) -> Any:
@@ -205,7 +213,7 @@ def _as_array(number: complex, dtype: DType) -> Any:
         raise ArgumentError(f"the number {number} does not fit in {dtype}; pass dtype=") from None
 
 
-def _require_memory(size: int, subject: str) -> None:
+def require_memory(size: int, subject: str) -> None:
     if size > host.memory_bytes():
         raise AllocationError(
             f"{subject} needs {size:,} bytes, and this machine has {host.memory_bytes():,}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Sequence
 from functools import reduce
 from math import prod
@@ -13,17 +12,22 @@ from torch.autograd import forward_ad
 
 from einfuse import dtypes
 from einfuse.dtypes import DType
-from einfuse.errors import ArgumentError, DTypeError, GradientError, OperandError, ReadOnlyError
+from einfuse.errors import (
+    ArgumentError,
+    DeviceError,
+    DTypeError,
+    GradientError,
+    OperandError,
+    ReadOnlyError,
+)
 from einfuse.execute import launcher
-from einfuse.execute.frameworks import Framework, Number
-from einfuse.memory import ndarray
+from einfuse.execute.frameworks import FOREIGN_RANK, Framework, Number
+from einfuse.memory import dlpack, ndarray
 from einfuse.memory.allocator import RECYCLED_FROM_BYTES
 from einfuse.planning.signature import Layout
-from einfuse.runtime.support import capsule_pointer
+from einfuse.runtime.support import words
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_LEND_OFFSET = 40
-"""Of `dltensor_from_py_object_no_sync` in DLPack's exchange table."""
 
 _transforms_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -59,6 +63,7 @@ def _our_type(dtype: torch.dtype, subject: str) -> DType:
 
 class Torch(Framework):
     name = "torch"
+    rank = FOREIGN_RANK
 
     def readable(self, operand: torch.Tensor, subject: str) -> torch.Tensor:
         return self._checked(operand, subject).resolve_conj().resolve_neg()
@@ -74,6 +79,9 @@ class Torch(Framework):
             )
         return self._checked(out, "out")
 
+    def note_write(self, out: torch.Tensor) -> None:
+        torch.autograd.graph.increment_version(out)
+
     def _checked(self, tensor: torch.Tensor, subject: str) -> torch.Tensor:
         if _is_watched() or _needs_gradient(tensor):
             raise GradientError(
@@ -81,7 +89,7 @@ class Torch(Framework):
                 "it; detach() it, or call under torch.no_grad()"
             )
         if tensor.device.type != "cpu":
-            raise OperandError(f"{subject} is on {tensor.device}, and einfuse runs on the CPU")
+            raise DeviceError(f"{subject} is on {tensor.device}, and einfuse runs on the CPU")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise OperandError(f"{subject} is not a dense tensor; call .to_dense() on it")
         _our_type(tensor.dtype, subject)
@@ -158,5 +166,5 @@ def _prepare_out(operands: Sequence[Any], out: Any) -> Any:
 
 FRAMEWORK = Torch()
 
-_table = capsule_pointer(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
-launcher.exporters.update(dict.fromkeys(_PLAIN_TYPES, ctypes.string_at(_table + _LEND_OFFSET, 8)))
+_lend = words(dlpack.table_function(torch.Tensor, dlpack.LEND_SLOT))
+launcher.exporters.update(dict.fromkeys(_PLAIN_TYPES, _lend))

@@ -9,7 +9,7 @@ from math import prod
 
 from einfuse.planning import costs
 from einfuse.planning.draft import Action
-from einfuse.planning.plan import Axis, Loop, Nest, Operation, Transpose, View
+from einfuse.planning.plan import STREAMED_BYTES, Axis, Loop, Nest, Operation, Transpose, View
 from einfuse.planning.registers import Side, Sum, choose_tile
 from einfuse.planning.sizes import Size, ceil_div, expected, round_up
 from einfuse.planning.steps import Space
@@ -18,9 +18,10 @@ from einfuse.program.graph import Label, Labels
 
 STREAMED_REUSE = 4
 """A factor whose elements are used no more often than this is read at the speed of memory."""
+STREAMED_RUN = 16 * CACHE_LINE
 WHOLE_BLOCK_VECTORS = 8
 """A short last block of up to this many vectors is computed whole, to need no remainder code."""
-VECTOR_LOAD_WEIGHT = 2.0
+VECTOR_LOAD_WEIGHT = 2.5
 """A vector is more likely than a broadcast element to straddle lines, or to come from L2."""
 LONG_SUM, LONG_SUM_UNROLL = 32, 4
 PARALLEL_SUMS = 8
@@ -70,9 +71,26 @@ def make_operation(
         vector = next((span for span in kept + summed if inner & set(span.labels)), None)
         lanes = action.lanes
     continues = tuple(label for label in action.summed if label in loops)
-    return replace(
-        _nest(action, views, distant, kept, summed, vector, lanes, target), continues=continues
+    nest = _nest(action, views, distant, kept, summed, vector, lanes, target)
+    written = space.volume(action.places[0].labels) * views[0].dtype.size
+    is_large = views[0].buffer.space != "local" and written >= target.l3_bytes
+    bypasses = is_large and not continues and _writes_in_sequence(nest, loops)
+    return replace(nest, continues=continues, bypasses_caches=bypasses)
+
+
+def _writes_in_sequence(nest: Nest, loops: Mapping[Label, Loop]) -> bool:
+    """Whether a nest fills its result in long runs, one line after another."""
+    if not nest.kept or nest.views[0].imaginary is not None:
+        return False
+    *outer, inner = nest.kept
+    size = nest.views[0].dtype.size
+    length = expected(inner.extent) * (
+        1 if inner.scaled_by is None else loops[inner.scaled_by].block
     )
+    is_long = (
+        inner.lanes > 1 and inner.lanes * size >= STREAMED_BYTES and length * size >= STREAMED_RUN
+    )
+    return is_long and all(axis.unroll == 1 for axis in outer)
 
 
 def _merge(spans: list[_Span]) -> list[_Span]:
@@ -151,8 +169,9 @@ def _nest(
         return any(abs(expected(span.axis.strides[n])) > 8 * CACHE_LINE for n in streamed)
 
     depth = prod(map(count, summed))
-    # Over a long sum, the vectors come from L2.
-    per_line = max(CACHE_LINE // target.vector_bytes, 1) if depth >= LONG_SUM and lanes > 1 else 1
+    # Lines are fetched whole: over a long sum the vectors come from L2, and results go further.
+    by_lines = lanes > 1 and (depth >= LONG_SUM or distant[0])
+    per_line = max(CACHE_LINE // target.vector_bytes, 1) if by_lines else 1
     sides = [
         Side(
             count(s),

@@ -15,6 +15,8 @@ from einfuse.planning.sizes import Size
 from einfuse.planning.target import Target
 from einfuse.program.graph import Label, Labels
 
+STREAMED_BYTES = 16
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
@@ -73,6 +75,9 @@ class Nest:
     """For each view, whether a whole vector may be touched where only part of one is left."""
     continues: Labels = ()
     """Blocked labels that are summed. After their first block, the result is added to."""
+
+    bypasses_caches: bool = False
+    """Whether to store straight to memory, wherever the result is aligned to `STREAMED_BYTES`."""
 
     @property
     def prefetches(self) -> bool:

@@ -18,7 +18,7 @@ from einfuse.program.graph import Label
 LINES_PER_TILE = 24
 """More requests than this at once would only queue."""
 MAX_STREAMS = 6
-L2_SHARE = 1 / 4
+L2_SHARE = 1 / 3
 """A larger block would push the current one out of the cache."""
 STREAMING_REUSE = 3
 
@@ -33,6 +33,7 @@ def plan_prefetches(
     if not nests or (len(innermost) == 1 and _is_streaming(nests[0], blocks)):
         return ()
     operations = [operation for level in levels for operation in level.before + level.after]
+    bypassed = {op.views[0] for op in operations if isinstance(op, Nest) and op.bypasses_caches}
     found = []
     for view in dict.fromkeys(view for operation in operations for view in operation.views):
         depth = max(
@@ -41,7 +42,7 @@ def plan_prefetches(
         whole = space.volume(view.strides) * view.dtype.size
         block = prod([blocks[label] for label in view.strides]) * view.dtype.size
         fits = target.l2_bytes / 2 < whole and block <= target.l2_bytes * L2_SHARE
-        if depth and fits and view.buffer.space != "local":
+        if depth and fits and view.buffer.space != "local" and view not in bypassed:
             passes = prod([ceil_div(space.sizes[loop.label], loop.block) for loop in loops[depth:]])
             tiles = passes * sum(_tiles(nest, blocks) for nest in nests)
             found.append(_prefetch(view, depth, blocks, tiles))

@@ -26,7 +26,7 @@ class Target:
     l2_bytes: int = 512 << 10
     l3_bytes: int = 16 << 20
     l2_cycles_per_byte: float = 1 / 64
-    l3_cycles_per_byte: float = 1 / 12
+    l3_cycles_per_byte: float = 1 / 11
     memory_cycles_per_byte: float = 1 / 6
     add_latency: int = 4
 

@@ -16,13 +16,14 @@ from einfuse.program.graph import Label, Labels
 STAGE_CYCLES = 40
 WRITE_WEIGHT = 1.5
 """A line that is written is also read first."""
-OVERLAP_LOSS = 0.6
+OVERLAP_LOSS = 0.7
 """Of arithmetic and distant memory, the share of the shorter that the longer does not hide."""
 NEAR_EXPOSED, NEAR_EXPOSED_IN_SUMS = 1.6, 0.4
 """The weight of traffic to nearby caches, which a long sum mostly hides."""
+BURST_BYTES = 8192
 L3_SLOWDOWN = 8
 """How much longer arithmetic takes for each cycle a byte that its operands are further than L2."""
-USABLE_L1, USABLE_L2, USABLE_L3 = 0.4, 0.55, 0.7
+USABLE_L1, USABLE_L2, USABLE_L3 = 0.6, 0.55, 0.7
 """The share of a cache that a block can fill, beside the next block and with some sets unlucky."""
 TILE_BYTES = 3 * CACHE_LINE
 SCATTERED_PENALTY = 3
@@ -112,7 +113,12 @@ class Model:
             work += runs * piece.cycles + near * cached_rate * piece.exposed + far
             by_depth[depth] += runs * piece.cycles * slowdown + near * near_rate * piece.exposed
             far_by_depth[depth] += far
-        hidden = (1 - OVERLAP_LOSS) * min(by_depth[-1] / (sum(far_by_depth) + 1), 1)
+        # The requests for a small block are all in flight at once, whichever action issues them.
+        burst = min(
+            sum([touch.size for piece in pieces for touch in piece.touches]) / BURST_BYTES, 1
+        )
+        loss = OVERLAP_LOSS * ((1 + burst) / 2 if len(pieces) > 1 else 1)
+        hidden = (1 - loss) * min(by_depth[-1] / (sum(far_by_depth) + 1), 1)
         by_depth = [
             near + far * (1 - hidden) for near, far in zip(by_depth, far_by_depth, strict=True)
         ]
@@ -149,7 +155,7 @@ class Model:
                 continued_by = label
                 break
         size = rows * max(run, CACHE_LINE if continued_by is None else 0)
-        if rows > 2 * self.target.prefetch_streams:
+        if rows > 2 * self.target.prefetch_streams or (rows > 1 and run < TILE_BYTES):
             continued_by = None
         # A register tile walks down the summed labels before it moves along the run.
         walked = [
@@ -243,7 +249,7 @@ def least_cycles(draft: Draft, settings: Settings) -> float:
         for places in (draft.group.sources, draft.exports)
     )
     memory = (read + WRITE_WEIGHT * written) * _rate(target, read + written)
-    total = max(arithmetic, memory) + OVERLAP_LOSS * min(arithmetic, memory)
+    total = max(arithmetic, memory) + OVERLAP_LOSS * 0.75 * min(arithmetic, memory)
     return STAGE_CYCLES + total / (settings.threads if total > target.task_cycles else 1)
 
 

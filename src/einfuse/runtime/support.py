@@ -103,7 +103,7 @@ def type_of(instance: Value) -> Value:
     return (instance + (OBJECT_HEAD - WORD)).load(POINTER)
 
 
-def tuple_length(instance: Value) -> Value:
+def length_of(instance: Value) -> Value:
     return (instance + OBJECT_HEAD).load(I64)
 
 

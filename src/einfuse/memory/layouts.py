@@ -1,4 +1,4 @@
-"""Where a result's elements go, and what an array's layout lets us do with it."""
+"""Dense layouts, and facts about any layout."""
 
 from __future__ import annotations
 
@@ -33,8 +33,12 @@ def axis_order(
 
 
 def _is_fortran(layout: Layout) -> bool:
-    fortran = dense(layout.dtype, layout.shape, range(len(layout.shape))[::-1])
-    rows = zip(layout.shape, layout.strides, fortran.strides, strict=True)
+    return is_dense(layout, range(len(layout.shape))[::-1])
+
+
+def is_dense(layout: Layout, outermost_first: Sequence[int] | None = None) -> bool:
+    wanted = dense(layout.dtype, layout.shape, outermost_first).strides
+    rows = zip(layout.shape, layout.strides, wanted, strict=True)
     return all(extent == 1 or stride == expected for extent, stride, expected in rows)
 
 

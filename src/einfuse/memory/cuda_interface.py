@@ -1,0 +1,59 @@
+"""`__cuda_array_interface__`, version 3."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from einfuse import dtypes
+from einfuse.errors import ElementError, ExchangeError
+from einfuse.memory import layouts
+from einfuse.memory.devices import CPU
+from einfuse.memory.storage import Storage
+from einfuse.memory.view import RawView, checked_size
+from einfuse.program.indexing import read_integers, read_shape
+from einfuse.runtime import cuda
+
+VERSION = 3
+
+
+def borrow(owner: object, interface: Mapping[str, Any]) -> RawView:
+    try:
+        (address, readonly), version = interface["data"], interface["version"]
+        shape, described = read_shape(interface["shape"]), np.dtype(interface["typestr"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise ExchangeError(f"the __cuda_array_interface__ is malformed: {error!r}") from None
+    if version not in range(VERSION + 1):
+        raise ExchangeError(f"__cuda_array_interface__ version {version} is unknown")
+    if interface.get("mask") is not None:
+        raise ExchangeError("the __cuda_array_interface__ has a mask, which einfuse cannot honour")
+    if interface.get("stream") == 0:
+        raise ExchangeError("the __cuda_array_interface__ names stream 0, which is ambiguous")
+    if described.name not in dtypes.STORABLE or not described.isnative:
+        raise ElementError(f"device memory of type {interface['typestr']!r} is not supported")
+    layout = layouts.dense(dtypes.STORABLE[described.name], shape)
+    if interface.get("strides") is not None:
+        layout = layout._replace(strides=read_integers(interface["strides"], "strides"))
+    if len(layout.strides) != len(shape):
+        raise ExchangeError(f"there are {len(layout.strides)} strides for the shape {shape}")
+    size, device = checked_size(address or 0, layout), f"cuda:{cuda.device_of(address)}"
+    storage = Storage(address or 0, size, (owner, interface), device, interface.get("stream"))
+    return RawView(storage, 0, *layout, bool(readonly))
+
+
+def describe(view: RawView) -> dict[str, Any]:
+    """Raises AttributeError where there is no interface, so that `hasattr` says so."""
+    if view.storage.device == CPU:
+        raise AttributeError("a tensor on the CPU has no __cuda_array_interface__")
+    if view.dtype.is_foreign_to_numpy:
+        raise AttributeError(f"__cuda_array_interface__ cannot describe {view.dtype}; use DLPack")
+    return {
+        "version": VERSION,
+        "shape": view.shape,
+        "typestr": view.dtype.numpy.str,
+        "data": (0 if 0 in view.shape else view.address, view.readonly),
+        "strides": None if layouts.is_dense(view.layout) else view.strides,
+        "stream": view.storage.stream,
+    }

@@ -1,0 +1,120 @@
+"""Host memory, borrowed and lent as NumPy arrays. NumPy reads buffers and `__array_interface__`."""
+
+from __future__ import annotations
+
+import mmap
+import sys
+from numbers import Number
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from einfuse import dtypes
+from einfuse.errors import ArgumentError, CopyError, DeviceError, ElementError, ExchangeError
+from einfuse.memory import layouts, ndarray
+from einfuse.memory.devices import CPU
+from einfuse.memory.storage import Storage
+from einfuse.memory.view import RawView
+from einfuse.planning.signature import Layout
+from einfuse.runtime.support import words
+
+_native_types: dict[np.dtype[Any], dtypes.DType] = {}
+_new_view = tuple.__new__
+
+
+def borrow_array(array: NDArray[Any], copy: bool | None) -> RawView:
+    """Share an array's memory, or copy it if that is allowed and nothing else will do."""
+    flags, dtype, owner = array.flags, _native_types.get(array.dtype), array
+    if dtype is None:
+        name = dtypes.numpy_name(array.dtype)
+        if name not in dtypes.STORABLE:
+            raise ElementError(
+                f"the data has type {name}; the types are {', '.join(dtypes.STORABLE)}"
+            )
+        if not array.dtype.isnative:
+            return _copied(array, copy, "its byte order is not this machine's")
+        dtype = _native_types[array.dtype] = dtypes.STORABLE[name]
+    shape, strides = array.shape, array.strides
+    if flags.forc:
+        size = array.nbytes
+    elif any(
+        stride % dtype.size for stride, extent in zip(strides, shape, strict=True) if extent > 1
+    ):
+        return _copied(array, copy, f"its strides, {strides} bytes, are not whole {dtype} elements")
+    else:
+        low, high = layouts.span(Layout(dtype, shape, strides))
+        size = high - low
+    storage = Storage(
+        ndarray.routines().address(array), size, owner if flags.owndata else _hold(array)
+    )
+    # Skips the named tuple's constructor, which would be a quarter of this function's time.
+    return _new_view(RawView, (storage, 0, dtype, shape, strides, not flags.writeable))
+
+
+def _hold(array: NDArray[Any]) -> object:
+    """NumPy does not stop a map being closed, or a bytearray grown, under an array. An export does."""
+    root: object = array
+    while isinstance(root, np.ndarray):
+        root = root.base
+    return (array, memoryview(root)) if isinstance(root, mmap.mmap | bytearray) else array
+
+
+def _copied(array: NDArray[Any], copy: bool | None, reason: str) -> RawView:
+    if copy is False:
+        raise CopyError(
+            f"the data cannot be shared, because {reason}, and copy=False forbids a copy"
+        )
+    return adopt(array.astype(array.dtype.newbyteorder("="), order="C"))
+
+
+def adopt(array: NDArray[Any]) -> RawView:
+    """A view of a new array that nobody else has."""
+    view = borrow_array(array, None)
+    view.storage.claim()
+    return view
+
+
+def refuse_masked(array: object, subject: str) -> None:
+    if hasattr(array, "_mask") and np.ma.is_masked(array):
+        raise ArgumentError(f"{subject} has masked elements; fill them first, with .filled()")
+
+
+def as_ndarray(view: RawView) -> NDArray[Any]:
+    """An array over the view's memory that keeps its storage alive. Pin the storage to hand it out."""
+    if view.storage.device != CPU:
+        raise DeviceError(
+            f'the host cannot read or write memory on {view.storage.device}; copy it with .to("cpu")'
+        )
+    # NumPy would take a null address as a request to allocate.
+    address = (view.address or 1).to_bytes(8, sys.byteorder)
+    description = address + words(not view.readonly, len(view.shape), *view.shape, *view.strides)
+    return ndarray.routines().wrap(description, view.dtype.numpy, view.storage)
+
+
+def from_interface(owner: object, interface: dict[str, Any]) -> NDArray[Any]:
+    """An array from `__array_interface__`, which keeps the owner and any buffer that it names."""
+    if interface.get("mask") is not None:
+        raise ExchangeError("the __array_interface__ has a mask, which einfuse cannot honour")
+    data = interface.get("data")
+    export = None if data is None or isinstance(data, tuple) else memoryview(data)
+    return np.asarray(SimpleNamespace(__array_interface__=interface, held=(owner, export)))
+
+
+def read_sequence(source: Any, subject: str, dtype: dtypes.DType | None = None) -> NDArray[Any]:
+    """Nested sequences or a number, as a new array."""
+    try:
+        array = np.array(source)
+        # Integers are read again as the type wanted, so that none is rounded or wrapped on the way.
+        if dtype is not None and dtype.kind in ("int", "uint") and array.dtype.kind in "iuf":
+            return np.array(source, dtype.numpy)
+        if dtype is not None and array.dtype == object and _has_only_numbers(array):
+            return np.array(source, dtype.numpy)
+        return array.astype(dtype.numpy) if dtype and dtype in dtypes.FLOAT8 else array
+    except (ValueError, OverflowError) as error:
+        raise ArgumentError(f"{subject} is not an array of {dtype or 'numbers'}: {error}") from None
+
+
+def _has_only_numbers(array: NDArray[Any]) -> bool:
+    return all(isinstance(item, Number) for item in array.flat)

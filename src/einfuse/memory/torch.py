@@ -1,0 +1,100 @@
+"""Borrowing from torch, which can move a tensor's memory while we hold it."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import torch
+
+from einfuse import dtypes
+from einfuse.errors import CopyError, ElementError, ExchangeError
+from einfuse.memory import dlpack, layouts
+from einfuse.memory.devices import CPU
+from einfuse.memory.storage import Storage
+from einfuse.memory.view import RawView
+from einfuse.planning.signature import Layout
+from einfuse.runtime import cuda
+from einfuse.runtime.support import capsule_pointer
+
+TYPES = {
+    getattr(torch, name): dtype for name, dtype in dtypes.STORABLE.items() if hasattr(torch, name)
+}
+_new_view = tuple.__new__
+
+
+class TorchStorage(Storage):
+    """Its owner is a detached alias of the tensor, which follows the memory and nothing else."""
+
+    __slots__ = ("reach",)
+    owner: torch.Tensor
+    reach: int
+    """Bytes from the tensor's first element to the end of its last."""
+
+    def base(self) -> int:
+        alias = self.owner
+        needed = int(alias.storage_offset()) * alias.element_size() + self.reach
+        if self.reach and alias.untyped_storage().nbytes() < needed:
+            raise ExchangeError("torch has freed or shrunk the memory that this tensor borrowed")
+        return alias.data_ptr()
+
+    def note_write(self) -> None:
+        torch.autograd.graph.increment_version(self.owner)
+
+    def pin(self) -> None:
+        # Lending to NumPy is how torch marks a storage as one that cannot be resized.
+        if self.device == CPU and (storage := self.owner.untyped_storage()).resizable():
+            torch.empty(0, dtype=torch.uint8, device=CPU).set_(storage).numpy()
+
+
+def borrow(tensor: torch.Tensor, copy: bool | None) -> RawView:
+    if tensor.is_conj() or tensor.is_neg():
+        if copy is False:
+            raise CopyError(
+                "the tensor is lazily conjugated or negated, so its memory does not hold its values, "
+                "and copy=False forbids a copy"
+            )
+        view = borrow(tensor.detach().resolve_conj().resolve_neg(), None)
+        view.storage.claim()
+        return view
+    try:
+        alias = tensor.detach()
+        address, described = alias.data_ptr(), (alias.dtype, alias.shape, alias.stride())
+    except RuntimeError as error:
+        raise ExchangeError(
+            f"the tensor is not dense memory that can be borrowed: {error}"
+        ) from None
+    dtype, shape, strides, reach = _describe(*described)
+    if reach and not address:
+        raise ExchangeError(f"the tensor, on {alias.device}, has no memory to borrow")
+    storage = TorchStorage(address, reach, alias) if alias.is_cpu else _on_device(alias, reach)
+    storage.reach = reach
+    return _new_view(RawView, (storage, 0, dtype, shape, strides, False))
+
+
+@lru_cache(maxsize=256)
+def _describe(
+    kind: torch.dtype, shape: torch.Size, steps: tuple[int, ...]
+) -> tuple[dtypes.DType, tuple[int, ...], tuple[int, ...], int]:
+    if (dtype := TYPES.get(kind)) is None:
+        raise ElementError(
+            f"the tensor has type {kind}; the types are {', '.join(dtypes.STORABLE)}"
+        )
+    layout = Layout(dtype, tuple(shape), tuple(dtype.size * step for step in steps))
+    return *layout, layouts.span(layout)[1]
+
+
+def _on_device(alias: torch.Tensor, reach: int) -> TorchStorage:
+    if not alias.is_cuda or torch.version.hip:
+        raise ExchangeError(
+            f"the tensor is on {alias.device}, which is neither a CPU nor a CUDA device"
+        )
+    stream = torch.cuda.current_stream(alias.device).cuda_stream or cuda.LEGACY_STREAM
+    return TorchStorage(alias.data_ptr(), reach, alias, str(alias.device), stream)
+
+
+def _legacy_deleter() -> int:
+    capsule = torch.empty(1, device=CPU).__dlpack__()
+    return dlpack.legacy_deleter(capsule_pointer(capsule, dlpack.LEGACY_NAME))
+
+
+LEGACY_DELETER = _legacy_deleter()
