@@ -1,9 +1,14 @@
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
-_common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+_common = {
+    "phases": [Phase.generate],
+    "deadline": None,
+    "database": None,
+    "suppress_health_check": list(HealthCheck),
+}
 settings.register_profile("quick", max_examples=40, derandomize=True, **_common)
 settings.register_profile("long", max_examples=int(os.environ.get("EXAMPLES", "1000")), **_common)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))

@@ -13,7 +13,8 @@ import numpy as np
 
 import einfuse as ef
 from einfuse import dtypes
-from einfuse.functions import find_site
+from einfuse.execute.binding import Options
+from einfuse.functions.contractions import find_site
 from einfuse.planning.target import TARGETS
 from einfuse.runtime import host
 
@@ -105,7 +106,7 @@ def cramped(target):
 
 def site_for(subscripts, count, target=None, schedule=None, **options):
     site, _ = find_site(subscripts, (None,) * count, **options)
-    return replace(site, target=target, schedule=schedule)
+    return replace(site, options=Options(target, schedule, site.options.memory_limit))
 
 
 @contextmanager

@@ -31,6 +31,10 @@ def address(obj):
     return np.asarray(obj).ctypes.data
 
 
+def described(**interface):
+    return SimpleNamespace(__array_interface__=interface)
+
+
 class TableOnly:
     """Lends through the C exchange table, and has no `__dlpack__`."""
 
@@ -181,9 +185,11 @@ def test_buffers_of_the_standard_library_and_arrow_arrays():
     column = pa.array([None, 2.0, 3.0])
     assert ef.asarray(column[1:]).data_ptr() == column.buffers()[1].address + 8
     assert ef.asarray(pa.chunked_array([column[1:]]), copy=False).tolist() == [2, 3]
-    cubes = np.arange(48).reshape(2, 2, 3, 4).transpose(0, 3, 1, 2)
-    column = pa.FixedShapeTensorArray.from_numpy_ndarray(cubes)
-    assert_array_equal(ef.asarray(column), column.to_numpy_ndarray())
+    kind = pa.fixed_shape_tensor(pa.int64(), (2, 3, 4), permutation=(1, 2, 0))
+    cubes = pa.ExtensionArray.from_storage(
+        kind, pa.FixedSizeListArray.from_arrays(np.arange(48), 24)
+    )
+    assert_array_equal(ef.asarray(cubes), np.arange(48).reshape(2, 2, 3, 4).transpose(0, 2, 3, 1))
 
 
 def test_a_map_cannot_close_nor_a_bytearray_grow_under_a_view(tmp_path):
@@ -195,6 +201,15 @@ def test_a_map_cannot_close_nor_a_bytearray_grow_under_a_view(tmp_path):
             upset()
         del view
         upset()
+
+
+def test_a_map_is_held_through_any_chain_of_views():
+    mapped = mmap.mmap(-1, 80)
+    windows = np.lib.stride_tricks.sliding_window_view(np.ndarray(10, buffer=mapped), 3)
+    view = ef.asarray(memoryview(windows))
+    with pytest.raises(BufferError):
+        mapped.close()
+    assert view[-1, -1].item() == 0
 
 
 def test_read_only_stays_read_only(values):
@@ -215,6 +230,7 @@ def test_read_only_stays_read_only(values):
     assert view.weak().lock().readonly
     assert not np.from_dlpack(view).flags.writeable
     view.torch().zero_()
+    torch.from_dlpack(view).zero_()
     assert values.sum() == 66
 
 
@@ -234,7 +250,9 @@ def test_a_torch_tensor_changed_in_place_after_borrowing():
     source.t_()
     assert view.tolist() == [3, 4, 5]
     source.resize_(1 << 22)
-    assert (view.tolist(), view.data_ptr()) == ([3, 4, 5], source.data_ptr() + 12)
+    assert view.tolist() == [3, 4, 5]
+    source[3] = -1
+    assert view.tolist() == [-1, 4, 5]
     source.untyped_storage().resize_(8)
     for use in (view.tolist, view.numpy, view.__dlpack__, lambda: ef.einsum("i->", view)):
         with pytest.raises(ef.ExchangeError, match="freed or shrunk"):
@@ -369,6 +387,14 @@ def test_dlpack_keywords(values):
             ),
             BufferError,
             "mask",
+        ),
+        (lambda: [np.ma.array([1, 2], mask=[0, 1])], ValueError, "masked"),
+        (lambda: pa.table({"a": [1, None]}), BufferError, "table"),
+        (lambda: described(shape=(9,), typestr="<f8", data=bytearray(8)), BufferError, "buffer"),
+        (
+            lambda: described(shape=(1,), typestr="<f8", data=bytearray(8), version=9),
+            BufferError,
+            "version 9",
         ),
         (lambda: np.array(["a"]), TypeError, "type str"),
         (lambda: [[1], [2, 3]], ValueError, "not an array"),

@@ -1,5 +1,6 @@
 """Memory lives while any view or export does, and is released exactly once."""
 
+import contextlib
 import ctypes
 import gc
 import threading
@@ -140,6 +141,22 @@ def test_lock_cannot_revive_memory_that_is_being_freed():
     assert seen == [None]
 
 
+def test_a_finaliser_in_a_cycle_never_reads_freed_memory():
+    memory, events = np.ones(1), []
+
+    class Holder:
+        def __del__(self):
+            with contextlib.suppress(ef.ExchangeError):
+                events.append(self.tensor.item())
+
+    tensor = ef.from_pointer(memory.ctypes.data, 1, float, deleter=lambda _: events.append("freed"))
+    holder = Holder()
+    holder.tensor, holder.itself = tensor, holder
+    del tensor, holder
+    gc.collect()
+    assert events in (["freed"], [1, "freed"])
+
+
 def test_memory_stats():
     before = ef.memory_stats()
     owned, borrowed = ef.zeros(100)[1:], ef.asarray(np.ones(10, np.float32)).numpy()
@@ -185,6 +202,8 @@ def test_a_pointer_object_is_kept_alive_and_strides_are_in_elements():
         ({"nbytes": 64, "strides": (-1,)}, "outside the 64 bytes"),
         ({"strides": (1, 1)}, "2 strides"),
         ({"address": (ctypes.c_double * 3)()}, "outside the 24 bytes"),
+        ({"dtype": ">f8"}, "byte order"),
+        ({"address": np.ones(1, int)}, "must be an int"),
         ({"dtype": "object"}, "type object"),
         ({"device": "gpu"}, "device must be"),
         ({"deleter": 3}, "must be callable"),

@@ -51,14 +51,32 @@ def test_lazy_conjugates_and_negations_are_seen_after_a_warm_call():
 def test_a_gradient_is_never_dropped_after_a_warm_call():
     a = torch.ones(3)
     assert ef.einsum("i,i", a, a) == 3
-    with pytest.raises(ef.GradientError, match="operand 1"):
-        ef.einsum("i,i", a, torch.ones(3, requires_grad=True))
-    with forward_ad.dual_level(), pytest.raises(ef.GradientError):
-        ef.einsum("i,i", a, forward_ad.make_dual(torch.ones(3), a))
-    with pytest.raises(ef.GradientError):
-        torch.func.grad(lambda x: ef.einsum("i,i", x, a))(a)
+    assert ef.einsum("i,i", a, torch.ones(3, requires_grad=True)).requires_grad
+    with forward_ad.dual_level():
+        assert (
+            forward_ad.unpack_dual(
+                ef.einsum("i,i", a, forward_ad.make_dual(torch.ones(3), a))
+            ).tangent
+            == 3
+        )
+    assert_close(torch.func.grad(lambda x: ef.einsum("i,i", x, a))(a), a)
     with torch.no_grad():
         assert ef.einsum("i,i", a, torch.nn.Parameter(a)) == 3
+
+
+def test_a_view_of_a_freed_storage_is_refused_after_a_warm_call():
+    whole = torch.ones(1000)
+    views = whole[:990], whole[10:]
+    assert [ef.einsum("i->", view) for view in views] == [990, 990]
+    whole.untyped_storage().resize_(0)
+    for position in range(2):
+        with pytest.raises(ef.OperandError, match="freed or shrunk"):
+            ef.einsum("i->", views[position])
+
+
+def test_a_number_is_not_rounded_to_half_precision_first():
+    small = torch.full((3,), 1e-3, dtype=torch.half)
+    assert_close(ef.einsum("i,->i", small, 1e5), small * 1e5)
 
 
 def test_out_bumps_the_version_counter():

@@ -1,5 +1,8 @@
 """einfuse compiles tensor contractions into fused kernels, and runs them on borrowed memory."""
 
+import numpy as _np
+
+from einfuse import nn
 from einfuse.creation import asarray, empty, from_dlpack, from_pointer, full, ones, zeros
 from einfuse.errors import (
     AllocationError,
@@ -17,10 +20,41 @@ from einfuse.errors import (
     ReadOnlyError,
     ShapeError,
     TargetError,
+    TracingError,
 )
-from einfuse.functions import einsum
+from einfuse.functions.contractions import contract, einsum, matmul, tensordot
+from einfuse.functions.elementwise import (
+    abs,
+    conj,
+    cos,
+    exp,
+    log,
+    max,
+    maximum,
+    mean,
+    minimum,
+    sigmoid,
+    sin,
+    sqrt,
+    sum,
+    tanh,
+    where,
+)
+from einfuse.functions.gradients import constant, grad, memory_stats, no_grad, variable
+from einfuse.functions.structure import (
+    concat,
+    det,
+    gather,
+    inv,
+    inv_det,
+    scatter_add,
+    sparse,
+    stack,
+    transpose,
+)
+from einfuse.fused import fuse
 from einfuse.kernel import Kernel, compile
-from einfuse.memory.storage import memory_stats
+from einfuse.operators import NUMPY_FUNCTIONS as _NUMPY_FUNCTIONS
 from einfuse.runtime.kernels import cache_stats
 from einfuse.runtime.pool import get_num_threads, set_num_threads
 from einfuse.tensor import Tensor, WeakTensor
@@ -45,18 +79,56 @@ __all__ = [
     "ShapeError",
     "TargetError",
     "Tensor",
+    "TracingError",
     "WeakTensor",
+    "abs",
     "asarray",
     "cache_stats",
     "compile",
+    "concat",
+    "conj",
+    "constant",
+    "contract",
+    "cos",
+    "det",
     "einsum",
     "empty",
+    "exp",
     "from_dlpack",
     "from_pointer",
     "full",
+    "fuse",
+    "gather",
     "get_num_threads",
+    "grad",
+    "inv",
+    "inv_det",
+    "log",
+    "matmul",
+    "max",
+    "maximum",
+    "mean",
     "memory_stats",
+    "minimum",
+    "nn",
+    "no_grad",
     "ones",
+    "scatter_add",
     "set_num_threads",
+    "sigmoid",
+    "sin",
+    "sparse",
+    "sqrt",
+    "stack",
+    "sum",
+    "tanh",
+    "tensordot",
+    "transpose",
+    "variable",
+    "where",
     "zeros",
 ]
+
+_NUMPY_FUNCTIONS.update(
+    {getattr(_np, f.__name__): f for f in (einsum, tensordot, where, sum, mean, max, concat, stack)}
+)

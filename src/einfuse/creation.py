@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from einfuse import dtypes
+from einfuse import dtypes, formulas
+from einfuse.dynamo import is_compiling
 from einfuse.errors import CopyError, OperandError, ShapeError
 from einfuse.execute import copies
+from einfuse.execute.site import active_trace
 from einfuse.memory import dlpack, layouts, pointer
 from einfuse.memory.borrow import borrow, borrowers
 from einfuse.memory.devices import CPU, parse_device
 from einfuse.program.indexing import read_integers, read_shape
 from einfuse.tensor import Tensor
+from einfuse.tracing.extents import shape_operands
+from einfuse.tracing.tracer import Tracer
+
+_new = object.__new__
 
 
 def asarray(obj: Any, dtype: Any = None, device: Any = None, copy: bool | None = None) -> Tensor:
@@ -30,11 +35,18 @@ def asarray(obj: Any, dtype: Any = None, device: Any = None, copy: bool | None =
     >>> asarray(bytearray(b"abc"))
     Tensor([97, 98, 99], dtype=uint8)
     """
-    if dtype is None and device is None and not copy and type(obj) is not Tensor:
-        return Tensor(borrowers.get(type(obj), borrow)(obj, copy))
+    if dtype is None and device is None and copy is None and type(obj) in borrowers:
+        tensor = _new(Tensor)
+        tensor._view = borrowers[type(obj)](obj, None)
+        return tensor
+    if isinstance(obj, Tracer):
+        return (
+            obj.astype(obj.dtype if dtype is None else dtype) if copy or dtype is not None else obj
+        )  # type: ignore[return-value]
+    copy = None if copy is None else bool(copy)
     wanted = None if dtype is None else dtypes.parse(dtype, dtypes.STORABLE)
     place = None if device is None else parse_device(device)
-    tensor = obj if isinstance(obj, Tensor) else Tensor(borrow(obj, copy, wanted))
+    tensor = obj if isinstance(obj, Tensor) else Tensor._over(borrow(obj, copy, wanted))
     source = tensor._view
     wanted, place = wanted or source.dtype, place or tensor.device
     if copy is False and (wanted, place) != (source.dtype, tensor.device):
@@ -94,26 +106,45 @@ def from_pointer(
         readonly=bool(readonly),
         nbytes=nbytes,
     )
-    return Tensor(view)
+    return Tensor._over(view)
 
 
-def empty(shape: Any, dtype: Any = None, device: Any = None) -> Tensor:
+def empty(shape: Any, dtype: Any = None, device: Any = None) -> Any:
     """A new Tensor whose elements are not set. The type is float64 unless given."""
+    if is_compiling() or active_trace.get():
+        return full(shape, 0, dtype, device)
     element = dtypes.FLOAT64 if dtype is None else dtypes.parse(dtype, dtypes.STORABLE)
-    return Tensor(copies.allocate(element, read_shape(shape), parse_device(device or CPU)))
+    return Tensor._over(copies.allocate(element, read_shape(shape), parse_device(device or CPU)))
 
 
-def full(shape: Any, value: Any, dtype: Any = None, device: Any = None) -> Tensor:
-    """A new Tensor of one value. The type is float64, or complex128 for a complex value."""
-    default = dtypes.COMPLEX128 if np.iscomplexobj(value) else None
-    return empty(shape, default if dtype is None else dtype, device).fill_(value)
+def full(shape: Any, value: Any, dtype: Any = None, device: Any = None) -> Any:
+    """A new Tensor of one value. The type is float64, or complex128 for a complex value.
+
+    Inside a fused function it is a traced temporary, as are `empty`, `zeros` and `ones`.
+    """
+    if dtype is None:
+        dtype = (
+            "complex128" if "complex" in str(getattr(value, "dtype", type(value))) else "float64"
+        )
+    if is_compiling():
+        torch = sys.modules["torch"]
+        sizes = shape if isinstance(shape, list | tuple) else [shape]
+        return torch.full(
+            sizes, value, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype
+        )
+    if not active_trace.get():
+        return empty(shape, dtype, device).fill_(value)
+    is_known = type(value) is int and value in (0, 1)
+    extents, others = shape_operands(shape, int(not is_known))
+    site = formulas.full(dtypes.parse(dtype), extents, value if is_known else None)
+    return site.run((*others,) if is_known else (value, *others), None)
 
 
-def zeros(shape: Any, dtype: Any = None, device: Any = None) -> Tensor:
+def zeros(shape: Any, dtype: Any = None, device: Any = None) -> Any:
     """A new Tensor of zeros. The type is float64 unless given."""
     return full(shape, 0, dtype, device)
 
 
-def ones(shape: Any, dtype: Any = None, device: Any = None) -> Tensor:
+def ones(shape: Any, dtype: Any = None, device: Any = None) -> Any:
     """A new Tensor of ones. The type is float64 unless given."""
     return full(shape, 1, dtype, device)

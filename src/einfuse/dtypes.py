@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any, Literal, NamedTuple, cast
 
@@ -25,6 +25,15 @@ class DType(NamedTuple):
     def parts(self) -> int:
         """How many real numbers one element holds."""
         return 2 if self.kind == "complex" else 1
+
+    @property
+    def is_inexact(self) -> bool:
+        return self.kind in ("float", "complex")
+
+    @property
+    def python(self) -> type[Any]:
+        """The kind of Python number that is like it."""
+        return {"bool": bool, "float": float, "complex": complex}.get(self.kind, int)
 
     @property
     def real(self) -> DType:
@@ -114,16 +123,50 @@ def parse(spec: object, among: Mapping[str, DType] = BY_NAME) -> DType:
     if name in STORABLE:
         return named(name, "dtype=", among)
     try:
-        name = np.dtype(spec).name  # type: ignore[call-overload]
+        found = np.dtype(spec)  # type: ignore[call-overload]
     except (TypeError, ValueError):
         raise DTypeError(f"dtype={spec!r} is not a supported element type") from None
-    return named(name, "dtype=", among)
+    if not found.isnative:
+        raise DTypeError(f"dtype={spec!r} is not in this machine's byte order")
+    return named(found.name, "dtype=", among)
+
+
+class Promotion:
+    """A rule for the type in which mixed operands are computed. This one is NumPy 2's."""
+
+    def common(self, arrays: Sequence[tuple[DType, int]], numbers: Sequence[complex]) -> DType:
+        """For some arrays, given as types and ranks, and some Python numbers."""
+        kinds = sorted({dtype for dtype, _ in arrays})
+        if len(kinds) == 1 and not numbers:
+            return kinds[0]
+        if BFLOAT16 not in kinds:
+            common = np.result_type(
+                *(dtype.numpy for dtype in kinds), *(type(n)() for n in numbers)
+            )
+            return named(numpy_name(common), "the result")
+        # NumPy has no rule for bfloat16, so it goes as float16 does, and the two make float32.
+        promoted = self.common([(_known_to_numpy(dtype), 1) for dtype in kinds], numbers)
+        if promoted != FLOAT16:
+            return promoted
+        return FLOAT32 if FLOAT16 in kinds else BFLOAT16
+
+    def inexact(self, dtype: DType) -> DType:
+        """The type in which integers are divided, or have their logarithm taken."""
+        return dtype if dtype.is_inexact else FLOAT64
+
+    def of_sum(self, dtype: DType) -> DType:
+        return {"bool": SIGNED[8], "int": SIGNED[8], "uint": UNSIGNED[8]}.get(dtype.kind, dtype)
+
+
+NUMPY = Promotion()
+
+
+def _known_to_numpy(dtype: DType) -> DType:
+    return FLOAT16 if dtype == BFLOAT16 else dtype
 
 
 def can_cast(source: DType, into: DType, casting: str) -> bool:
     """NumPy's rule, with bfloat16 as a float16 that cannot safely become the real one."""
-    if source == into or BFLOAT16 not in (source, into):
-        return bool(source == into or np.can_cast(source.numpy, into.numpy, casting))  # type: ignore[arg-type]
     if {source, into} == {FLOAT16, BFLOAT16}:
         return casting in ("same_kind", "unsafe")
-    return can_cast(*(FLOAT16 if dtype == BFLOAT16 else dtype for dtype in (source, into)), casting)  # type: ignore[call-arg, arg-type]
+    return bool(np.can_cast(_known_to_numpy(source).numpy, _known_to_numpy(into).numpy, casting))  # type: ignore[arg-type]

@@ -57,5 +57,9 @@ class ElementError(ExchangeError, DTypeError):
     """Memory cannot be exchanged because of its element type."""
 
 
+class TracingError(EinfuseError, TypeError):
+    """The body of a fused function did something that cannot be recorded."""
+
+
 class DeviceError(EinfuseError, RuntimeError):
     """Memory is on a device where it cannot be used."""

@@ -2,67 +2,159 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
-from einfuse.codegen.kernel import emit_kernel
-from einfuse.errors import ArgumentError
-from einfuse.execute.site import Site
-from einfuse.functions import find_site
-from einfuse.planning.explain import explain
-from einfuse.planning.plan import Plan
-from einfuse.planning.planner import make_plan
+from einfuse.creation import asarray
+from einfuse.dynamo import is_compiling
+from einfuse.errors import ArgumentError, EinfuseError
+from einfuse.execute.binding import Options
+from einfuse.execute.frameworks import framework_of
+from einfuse.execute.site import Site, active_trace
+from einfuse.functions.contractions import einsum, find_site
+from einfuse.fused import Fused, Recording, record
+from einfuse.inspection import Inspection
 from einfuse.planning.schedules import SCHEDULES
-from einfuse.runtime import host, jit
+from einfuse.runtime import host
+from einfuse.tracing.nesting import is_array, map_leaves
+from einfuse.tracing.tape import replay_shapes
+
+MAX_TRACES = 16
+_EINSUM_OPTIONS = ("dtype", "order", "casting", "optimize", "memory_limit")
 
 
-class Kernel:
+class Kernel(Inspection):
     """A compiled computation. Operands unlike those that it was compiled for get more code."""
 
-    def __init__(self, site: Site, operands: tuple[Any, ...]) -> None:
-        self._site = site
-        self._recipe, _ = site.recipe(site.check(site.read(operands)))
-        if self._recipe.settings.target.name in host.runnable_targets():
-            self._recipe.executable()
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+class _EinsumKernel(Kernel):
+    def __init__(
+        self, subscripts: Any, operands: tuple[Any, ...], options: Options, keywords: dict[str, Any]
+    ) -> None:
+        site, operands = find_site(subscripts, operands, **keywords)
+        self._site = replace(site, options=options._replace(memory_limit=site.options.memory_limit))
+        self._text, self._keywords = subscripts if isinstance(subscripts, str) else None, keywords
+        super().__init__(self._site, operands)
 
     def __call__(self, *operands: Any, out: Any = None) -> Any:
+        if is_compiling() and self._text is not None:
+            return einsum(self._text, *operands, out=out, **self._keywords)
         return self._site(operands, out)
 
-    @cached_property
-    def _plan(self) -> Plan:
-        return make_plan(self._recipe.program, self._recipe.signature, self._recipe.settings)
 
-    def explain(self) -> str:
-        """The order of the steps, their fusion and schedules, and the flops and bytes."""
-        return explain(self._plan)
+@dataclass
+class _Trace:
+    """A recording, with all that it captured, and the arguments that it is right for."""
 
-    def source(self, language: str = "llvm") -> str:
-        """The generated code, as `"llvm"` or `"asm"`."""
-        if language not in ("llvm", "asm"):
-            raise ArgumentError(f"a CPU kernel's source is 'llvm' or 'asm', not {language!r}")
-        ir = emit_kernel(self._plan)
-        return ir if language == "llvm" else jit.compile_assembly(ir, self._plan.target)
+    form: object
+    shapes: list[Any]
+    recording: Recording
+    captured: tuple[Any, ...]
+    site: Site
+
+    def suits(self, form: object, shapes: list[Any]) -> bool:
+        if form != self.form:
+            return False
+        if shapes == self.shapes:
+            return True
+        try:
+            found = replay_shapes(
+                self.recording.entries,
+                shapes + [tuple(getattr(x, "shape", ())) for x in self.captured],
+            )
+        except EinfuseError:
+            return False
+        return all(
+            found[slot][axis] == size for (slot, axis), size in self.recording.read_extents.items()
+        )
+
+
+class _Identity:
+    """Compares an argument by identity, since its `==` may be anything."""
+
+    def __init__(self, item: object) -> None:
+        self.item = item
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.item is self.item
+
+    __hash__ = None  # type: ignore[assignment]
+
+
+class _FrozenKernel(Kernel):
+    """Traced again only for arguments that the first trace would be wrong for."""
+
+    def __init__(self, body: Callable[..., Any], args: Any, kwargs: Any, options: Options) -> None:
+        self._body, self._options = body, options
+        self._traces: list[_Trace] = []
+        trace, operands = self._find(args, kwargs)
+        super().__init__(trace.site, operands)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or active_trace.get():
+            return self._body(*args, **kwargs)
+        trace, operands = self._find(args, kwargs)
+        return trace.recording.run(operands, trace.site)
+
+    def _find(self, args: Any, kwargs: Any) -> tuple[_Trace, tuple[Any, ...]]:
+        arrays: list[Any] = []
+
+        def describe(leaf: Any) -> object:
+            if is_array(leaf):
+                arrays.append(leaf if hasattr(leaf, "shape") else asarray(leaf))
+                return framework_of(leaf), arrays[-1].dtype, len(arrays[-1].shape)
+            return (
+                (type(leaf), repr(leaf))
+                if isinstance(leaf, int | float | complex | str)
+                else _Identity(leaf)
+            )
+
+        form = map_leaves(describe, (args, kwargs)), list(kwargs)
+        shapes = [tuple(array.shape) for array in arrays]
+        for trace in self._traces:
+            if trace.suits(form, shapes):
+                return trace, (*arrays, *trace.captured)
+        recording, operands = record(self._body, args, kwargs, apart=True)
+        site = Site(recording.program, options=self._options)
+        trace = _Trace(form, shapes, recording, operands[len(arrays) :], site)
+        self._traces = [*self._traces[:1], trace, *self._traces[1 : MAX_TRACES - 1]]
+        return trace, (*arrays, *trace.captured)
 
 
 def compile(
-    subscripts: Any,
+    computation: Any,
     /,
     *operands: Any,
     target: str | None = None,
     schedule: str | None = None,
-    **options: Any,
+    **keywords: Any,
 ) -> Kernel:
-    """Compile an einsum for operands like these, without running it.
+    """Compile an einsum, or freeze a fused function, for operands like these. Nothing is run.
+
+    A frozen function is not traced at each call, so the numbers that it captured stay as they are now.
 
     Args:
-        subscripts: As for `einsum`.
-        *operands: Examples. Only their types, shapes and strides are used.
+        computation: Subscripts as for `einsum`, or a function.
+        *operands: Examples. Of arrays, only the types, shapes and strides are used.
         target: `"avx512"`, `"avx2"`, `"sse2"` or `"neon"`; by default, this processor.
         schedule: Use `"lanes"`, `"tiles"` or `"stream"` wherever it applies, to compare them.
-        **options: `dtype`, `order`, `casting`, `optimize` and `memory_limit`, as for `einsum`.
+        **keywords: The options of `einsum`, except `out`; or the function's keyword arguments.
     """
     if schedule is not None and schedule not in SCHEDULES:
         raise ArgumentError(f"there is no schedule {schedule!r}; they are {', '.join(SCHEDULES)}")
-    site, operands = find_site(subscripts, operands, **options)
-    return Kernel(replace(site, target=host.find_target(target), schedule=schedule), operands)
+    options = Options(host.find_target(target), schedule)
+    if callable(computation):
+        body = computation.body if isinstance(computation, Fused) else computation
+        kernel: Kernel = _FrozenKernel(body, operands, keywords, options)
+    elif unknown := keywords.keys() - _EINSUM_OPTIONS:
+        raise ArgumentError(
+            f"compile takes no {min(unknown)}=; its options are {', '.join(_EINSUM_OPTIONS)}"
+        )
+    else:
+        kernel = _EinsumKernel(computation, operands, options, keywords)
+    kernel._compile()
+    return kernel

@@ -5,30 +5,52 @@ from __future__ import annotations
 import builtins
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from math import prod
+from types import FrameType
 from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
 
-from einfuse import dtypes
-from einfuse.errors import CopyError, ElementError, OperandError, ShapeError
+from einfuse import autograd, dtypes, formulas
+from einfuse.autograd import Leaf, Origin, Tracked
+from einfuse.errors import CopyError, ElementError, GradientError, OperandError, ShapeError
 from einfuse.execute import copies
+from einfuse.execute.site import COPY, Site
 from einfuse.memory import cuda_interface, devices, host
-from einfuse.memory.borrow import borrow, borrowers
+from einfuse.memory.borrow import borrow
 from einfuse.memory.view import RawView
+from einfuse.operators import Operators
 from einfuse.program import indexing
+from einfuse.program.graph import Input
+
+_new = object.__new__
 
 
-class Tensor:
+class Tensor(Operators):
     """A view of memory that keeps the memory alive. Make one with `asarray` or `from_pointer`."""
 
-    __slots__ = ("__weakref__", "_view")
+    _view: RawView
+    _origin: Origin | None = None
+    _recorded = 0
+    """How many recorded writes its storage had had when `_origin` was set."""
 
-    def __init__(self, view: RawView) -> None:
-        self._view = view
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise OperandError("make a Tensor with asarray, from_pointer, zeros or variable")
+
+    @staticmethod
+    def _over(view: RawView) -> Tensor:
+        tensor = _new(Tensor)
+        tensor._view = view
+        return tensor
+
+    @staticmethod
+    def _of(tracked: Tracked) -> Tensor:
+        tensor = Tensor._over(tracked.view)
+        tensor._origin, tensor._recorded = tracked.origin, tracked.view.storage.recorded
+        return tensor
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -63,6 +85,7 @@ class Tensor:
 
     def data_ptr(self) -> int:
         """The address of the first element. It is valid for as long as this tensor lives."""
+        self._view.storage.pin()
         return self._view.address
 
     def __len__(self) -> int:
@@ -73,8 +96,15 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         return map(self.__getitem__, range(len(self)))
 
+    def __contains__(self, value: Any) -> bool:
+        return value in host.as_ndarray(self._view)
+
     def __repr__(self) -> str:
-        details = f"dtype={self._view.dtype}" + ", readonly=True" * self.readonly
+        details = (
+            f"dtype={self._view.dtype}"
+            + ", readonly=True" * self.readonly
+            + ", requires_grad=True" * self.requires_grad
+        )
         if self.device != devices.CPU:
             return f"Tensor(shape={self.shape}, {details}, device={self.device!r})"
         values = np.array2string(host.as_ndarray(self._view), separator=", ", prefix="Tensor(")
@@ -83,8 +113,17 @@ class Tensor:
 
     # Views
 
+    def _derived(self, view: RawView, site: Callable[[], Site]) -> Tensor:
+        """A view or a copy of this tensor. `site` says what it is, in case that has to be recorded."""
+        origin = self._history() if autograd.is_recording.get() else None
+        if origin is not None:
+            program = site().program(dtypes.NUMPY, (Input(self._view.dtype, self.ndim),))
+            (origin,) = autograd.record(program, [Tracked(self._view, origin)])
+        return Tensor._of(Tracked(view, origin))
+
     def __getitem__(self, key: Any) -> Tensor:
-        return Tensor(self._view.picked(indexing.read_index(key, self.shape)))
+        view = self._view.picked(indexing.read_index(key, self.shape))
+        return self._derived(view, lambda: formulas.take(indexing.read_window(key, self.shape)))
 
     def reshape(self, *shape: Any, copy: bool = False) -> Tensor:
         """A view in another shape, or an error if there is none. `copy=True` always works."""
@@ -95,63 +134,162 @@ class Tensor:
                 f"shape {self.shape} with strides {self.strides} cannot be viewed as {wanted}; "
                 "pass copy=True"
             )
-        return Tensor(view)
+        # The longest axis is left open, so that another batch size needs no other Program.
+        longest = wanted.index(max(wanted)) if wanted and self.size else None
+        return self._derived(
+            view,
+            lambda: formulas.reshape(
+                tuple(-1 if n == longest else e for n, e in enumerate(wanted))
+            ),
+        )
 
     def transpose(self, *axes: Any) -> Tensor:
         """A view with the axes in this order; by default, reversed."""
-        given = axes[0] if len(axes) == 1 else axes or None
-        return Tensor(self._view.permuted(indexing.read_permutation(given, self.ndim)))
-
-    @property
-    def mT(self) -> Tensor:
-        """A view with the last two axes swapped."""
-        if self.ndim < 2:
-            raise ShapeError(f"mT needs two axes, and the shape is {self.shape}")
-        return self.transpose(*range(self.ndim - 2), -1, -2)
-
-    def relayout(self, source: str, target: str) -> Tensor:
-        """A view with named axes reordered, as in `relayout("NHWC", "NCHW")`."""
-        if (
-            len(set(source)) != self.ndim
-            or len(source) != self.ndim
-            or sorted(source) != sorted(target)
-        ):
-            raise ShapeError(
-                f"{source!r} and {target!r} must each name the {self.ndim} axes once, with the same letters"
-            )
-        return self.transpose([source.index(name) for name in target])
+        order = indexing.read_permutation(axes[0] if len(axes) == 1 else axes or None, self.ndim)
+        return self._derived(self._view.permuted(order), lambda: formulas.transpose(order))
 
     # Copies and writes
 
     def to(self, device: Any) -> Tensor:
         """This tensor if it is on that device already, or else a copy there."""
         device = devices.parse_device(device)
-        return self if device == self.device else Tensor(copies.moved(self._view, device))
+        return (
+            self
+            if device == self.device
+            else self._derived(copies.moved(self._view, device), lambda: COPY)
+        )
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
         """A copy with another element type. With `copy=False`, this tensor if it has that type."""
         into = dtypes.parse(dtype, dtypes.STORABLE)
-        return (
-            self
-            if into == self._view.dtype and not copy
-            else Tensor(copies.copied(self._view, into))
-        )
+        if into == self._view.dtype and not copy:
+            return self
+        return self._derived(copies.copied(self._view, into), lambda: formulas.cast(into))
 
     def copy_(self, source: Any) -> Tensor:
         """Write `source` into this tensor's memory, broadcast and cast as needed."""
-        copies.assign(self._view, borrow(source, dtype=self._view.dtype))
+        self[...] = source
         return self
 
     def fill_(self, value: Any) -> Tensor:
         """Write one number into every element."""
-        source = borrow(value, dtype=self._view.dtype)
-        if prod(source.shape) != 1:
+        source = (
+            value
+            if isinstance(value, Tensor)
+            else Tensor._over(borrow(value, dtype=self._view.dtype))
+        )
+        if source.size != 1:
             raise ShapeError(f"fill_ takes one number, not data of shape {source.shape}; use copy_")
-        copies.assign(self._view, source)
-        return self
+        return self.copy_(source)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self[key].copy_(value)
+        part, storage = self._view.picked(indexing.read_index(key, self.shape)), self._view.storage
+        source = Tracked(borrow(value, dtype=self._view.dtype))
+        origin = None
+        if autograd.is_recording.get() and self._view.dtype.is_inexact:
+            if isinstance(value, Tensor):
+                source = Tracked(source.view, value._history())
+                # `x[key] += y` has just written this very part, through a view.
+                if source.view == part and self._recorded + 1 == storage.recorded:
+                    self._recorded += 1
+            if storage.has_variable and (self._history() or source.origin):
+                raise GradientError("a variable can be changed in place only under no_grad()")
+            if self._history() or source.origin:
+                inputs = tuple(
+                    Input(view.dtype, len(view.shape)) for view in (self._view, source.view)
+                )
+                program = formulas.put(indexing.read_window(key, self.shape)).program(
+                    dtypes.NUMPY, inputs
+                )
+                (origin,) = autograd.record(program, [Tracked(self._view, self._origin), source])
+        copies.assign(part, source.view)
+        if origin is not None:
+            storage.recorded += 1
+            self._origin, self._recorded = origin, storage.recorded
+
+    # Gradients
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether it is a variable, or was computed from one."""
+        return self._origin is not None
+
+    def _history(self) -> Origin | None:
+        if self._recorded != self._view.storage.recorded:
+            raise GradientError(
+                "this tensor's memory was changed through another view, by an operation that needs a "
+                "gradient; assign to the tensor itself, as in x[key] = value, or detach() it"
+            )
+        return self._origin
+
+    def _as_variable(self) -> Tensor:
+        if not self._view.dtype.is_inexact:
+            raise GradientError(
+                f"{self._view.dtype} has no gradient; give the data a float or a complex type"
+            )
+        self._origin, self._recorded = Leaf(), self._view.storage.recorded
+        self._view.storage.has_variable = True
+        return self
+
+    def _leaf(self) -> Leaf:
+        if not isinstance(self._origin, Leaf):
+            kind = (
+                "was computed from a variable; use ef.grad for it"
+                if self._origin
+                else "is a constant"
+            )
+            raise GradientError(f"only a variable has a grad, and this tensor {kind}")
+        return self._origin
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The sum of a variable's gradients since this was last set to None."""
+        gradient = self._leaf().gradient
+        return None if gradient is None else Tensor._of(Tracked(gradient))
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        leaf = self._leaf()
+        leaf.gradient = None if value is None else self._like_self(value)
+
+    def _like_self(self, gradient: Any) -> RawView:
+        view = borrow(gradient)
+        if view.shape != self.shape:
+            raise ShapeError(
+                f"the gradient has shape {view.shape}, and the tensor has {self.shape}"
+            )
+        return copies.copied(view, self._view.dtype)
+
+    def _seed(self, gradient: Any) -> tuple[Origin, Tracked]:
+        if (origin := self._history()) is None:
+            raise GradientError(
+                "this tensor has no gradient: it was not computed from a variable, or was under no_grad()"
+            )
+        if gradient is None and (self.size != 1 or self._view.dtype.kind != "float"):
+            raise GradientError(
+                f"a gradient must be given for shape {self.shape} of {self._view.dtype}, which is not one real number"
+            )
+        return origin, Tracked(
+            self._like_self(np.ones(self.shape) if gradient is None else gradient)
+        )
+
+    def backward(self, gradient: Any = None) -> None:
+        """Add to the `grad` of each variable that this was computed from. If it raises, none has changed."""
+        with autograd.recording(False):
+            for leaf, share in autograd.gradients(*self._seed(gradient)).items():
+                assert isinstance(leaf, Leaf)
+                leaf.gradient = autograd.add(leaf.gradient and Tracked(leaf.gradient), share).view
+
+    def detach(self) -> Tensor:
+        """The same memory, with no gradient."""
+        return Tensor._of(Tracked(self._view))
+
+    def _values_for_numpy(self) -> NDArray[Any]:
+        if autograd.is_recording.get() and self._history():
+            raise GradientError(
+                "NumPy would lose this tensor's gradient; use einfuse's functions, or detach() it"
+            )
+        return self.numpy()
 
     # Values
 
@@ -186,8 +324,9 @@ class Tensor:
 
     def torch(self) -> Any:
         """A torch tensor over the same memory; a copy if that is read-only or has a negative stride."""
-        safe = self if copies.suits_torch(self._view) else Tensor(copies.copied(self._view))
-        return import_module("torch").from_dlpack(safe)
+        view = self._view if copies.suits_torch(self._view) else copies.copied(self._view)
+        tensor = import_module("torch").from_dlpack(Tensor._over(view))
+        return import_module("einfuse.memory.torch").watched(tensor, view.storage)
 
     def memoryview(self) -> builtins.memoryview:
         if self._view.dtype.is_foreign_to_numpy:
@@ -212,8 +351,9 @@ class Tensor:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        # torch ends the process on a negative stride, and the protocol does not say who is asking.
-        for_torch = sys._getframe(1).f_globals.get("__name__") == "torch.utils.dlpack"
+        # torch writes to read-only memory and ends the process on a negative stride, and the protocol
+        # does not say who is asking.
+        for_torch = not copies.suits_torch(self._view) and _is_torch_asking()
         return copies.export(self._view, stream, max_version, dl_device, copy, for_torch=for_torch)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
@@ -222,16 +362,32 @@ class Tensor:
         plain = (
             array.view(dtypes.UNSIGNED[dtype.size].numpy) if dtype.is_foreign_to_numpy else array
         )
-        return unpickle, (plain, dtype.name)
+        return unpickle, (plain, dtype.name, self.readonly, isinstance(self._origin, Leaf))
 
     def weak(self) -> WeakTensor:
         """A reference that keeps nothing alive."""
         return WeakTensor(self)
 
 
-def unpickle(array: NDArray[Any], dtype: str) -> Tensor:
+def _is_torch_asking() -> bool:
+    """Looks up the stack, past any wrappers of `__dlpack__`."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and "dlpack" in frame.f_code.co_name:
+        if frame.f_globals.get("__name__") == "torch.utils.dlpack":
+            return True
+        frame = frame.f_back
+    return False
+
+
+def unpickle(
+    array: NDArray[Any], dtype: str, readonly: bool = False, is_variable: bool = False
+) -> Tensor:
     """Stored pickles name this function, so its name and its arguments must stay as they are."""
-    return Tensor(host.borrow_array(array, None)._replace(dtype=dtypes.STORABLE[dtype]))
+    view = host.borrow_array(array, None)
+    tensor = Tensor._over(
+        view._replace(dtype=dtypes.STORABLE[dtype], readonly=readonly or view.readonly)
+    )
+    return tensor._as_variable() if is_variable else tensor
 
 
 class WeakTensor:
@@ -244,7 +400,7 @@ class WeakTensor:
 
     def lock(self) -> Tensor | None:
         storage = self._storage()
-        return None if storage is None else Tensor(RawView(storage, *self._rest))
+        return None if storage is None else Tensor._of(Tracked(RawView(storage, *self._rest)))
 
     @property
     def expired(self) -> bool:
@@ -252,6 +408,3 @@ class WeakTensor:
 
     def __repr__(self) -> str:
         return f"WeakTensor(shape={self._rest[2]}, expired={self.expired})"
-
-
-borrowers[Tensor] = lambda tensor, _: tensor._view

@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 
 class Type(NamedTuple):
     """A scalar, or a vector of `lanes` of them."""
@@ -92,6 +94,12 @@ class Value:
     def __neg__(self) -> Value:
         return self.b.emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self
 
+    def __truediv__(self, other: Value | float) -> Value:
+        return self._apply("", "fdiv", other)
+
+    def __abs__(self) -> Value:
+        return self.b.intrinsic("fabs", self)
+
     def __floordiv__(self, other: Value | int) -> Value:
         """For values that are not negative, like `%`."""
         return self if other == 1 else self._apply("udiv", "", other)
@@ -121,8 +129,9 @@ class Value:
         """Shifts zeros in."""
         return self._apply("lshr", "", other)
 
-    def compare(self, relation: str, other: Value | float) -> Value:
+    def compare(self, relation: str, other: Value | float, *, unsigned: bool = False) -> Value:
         predicate = _PREDICATES[relation][self.type.is_float]
+        predicate = predicate.replace("s", "u") if unsigned else predicate
         opcode = "fcmp" if self.type.is_float else "icmp"
         text = f"{opcode} {predicate} {self}, {self.b.like(self, other).name}"
         return self.b.emit(I1.times(self.type.lanes), text)
@@ -234,8 +243,8 @@ class Builder:
             return Value(self, type, f"inttoptr (i64 {value} to ptr)" if value else "null")
         if type.is_float:
             # LLVM spells every float as the bits of a double, which must be exact in the type.
-            code = {16: "e", 32: "f", 64: "d"}[type.bits]
-            (exact,) = struct.unpack(code, struct.pack(code, value))
+            with np.errstate(over="ignore"):
+                exact = float(np.dtype(f"float{type.bits}").type(value))
             text = "0x" + struct.pack(">d", exact).hex().upper()
         else:
             half = 1 << (type.bits - 1)
@@ -251,6 +260,15 @@ class Builder:
     def symbol(self, name: str) -> Value:
         """The address of a function in this module."""
         return Value(self, POINTER, f"@{name}")
+
+    def table(self, type: Type, values: Sequence[float]) -> Value:
+        """The address of an array of constants."""
+        name = f"table{len(self.module.definitions)}"
+        items = ", ".join([str(self.constant(type, value)) for value in values])
+        self.module.definitions.append(
+            f"@{name} = private constant [{len(values)} x {type}] [{items}]"
+        )
+        return self.symbol(name)
 
     # Instructions
 

@@ -87,8 +87,8 @@ def _fenced(single: Value) -> Value:
 
 def _round_to_odd(double: Value) -> Value:
     """To float32, in the one way that a second rounding cannot make wrong."""
-    b, single = double.b, double.cast("fptrunc", F32)
+    single = double.cast("fptrunc", F32)
     back = single.cast("fpext", F64)
-    overshot = b.intrinsic("fabs", back) > b.intrinsic("fabs", double)
+    overshot = abs(back) > abs(double)
     towards_zero = single.cast("bitcast", I32) - overshot.cast("zext", I32)
     return (towards_zero | back.differs(double).cast("zext", I32)).cast("bitcast", F32)

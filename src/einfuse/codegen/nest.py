@@ -6,14 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import product
-from math import prod
-from operator import add, and_, mul
-from typing import NamedTuple
+from math import inf, prod
+from operator import and_, mul
+from typing import Any, NamedTuple
 
 from einfuse.codegen.builder import I64, Builder, Index, Value, Variable
 from einfuse.codegen.numbers import SCALAR, Address, Number, Width
 from einfuse.codegen.scope import Count, Scope, scaled
+from einfuse.dtypes import SIGNED, DType
+from einfuse.planning.bodies import Constant, Expression
 from einfuse.planning.plan import STREAMED_BYTES, Axis, Nest
+from einfuse.program.pointwise import OPERATIONS
 
 
 class Spot(NamedTuple):
@@ -33,24 +36,14 @@ class Tile(NamedTuple):
     spots: tuple[Sequence[Spot], ...]
 
 
-def emit_nest(scope: Scope, nest: Nest) -> None:
-    if not nest.bypasses_caches:
-        _NestEmitter(scope, nest).emit()
-        return
-    b = scope.frame.b
-    bits = scope.address(nest.views[0]).pointer.cast("ptrtoint", I64)
-    for axis in nest.kept:
-        bits |= 0 if axis.lanes else scope.frame.size(axis.strides[0])
-    aligned = (bits & (STREAMED_BYTES - 1)).equals(0)
-    with b.when(aligned):
-        _NestEmitter(scope, nest).emit()
-    with b.when(~aligned):
-        _NestEmitter(scope, replace(nest, bypasses_caches=False)).emit()
+class NestEmitter:
+    """For a product or an expression. Other bodies have subclasses that emit a tile their own way."""
 
+    body: Any
 
-class _NestEmitter:
     def __init__(self, scope: Scope, nest: Nest) -> None:
-        self.scope, self.nest = scope, nest
+        self.scope, self.nest, self.body = scope, nest, nest.body
+        self.combine = OPERATIONS[nest.reduction].compute
         self.b, self.target = scope.frame.b, scope.frame.plan.target
         self.axes = nest.kept + nest.summed
         self.vector = next((n for n, axis in enumerate(self.axes) if axis.lanes), None)
@@ -63,22 +56,36 @@ class _NestEmitter:
         self.loaded: dict[tuple[object, ...], Number] = {}
 
     def emit(self) -> None:
+        if not self.nest.bypasses_caches:
+            self._emit_tiles()
+            return
+        bits = self.scope.address(self.nest.views[0]).pointer.cast("ptrtoint", I64)
+        for axis in self.nest.kept:
+            bits |= 0 if axis.lanes else self.scope.frame.size(axis.strides[0])
+        aligned = (bits & (STREAMED_BYTES - 1)).equals(0)
+        with self.b.when(aligned):
+            self._emit_tiles()
+        with self.b.when(~aligned):
+            NestEmitter(self.scope, replace(self.nest, bypasses_caches=False)).emit()
+
+    def _emit_tiles(self) -> None:
         nest, blocks = self.nest, self.scope.blocks
         starts = [
             self.b.word(blocks[label].start).equals(blocks[label].first) for label in nest.continues
         ]
-        is_first = reduce(and_, starts) if starts else None
+        is_first = reduce(and_, starts) if starts and not nest.adds else None
         whole = Tile([self.scope.address(view) for view in nest.views], ())
         for tile in self.tiles(whole, nest.kept):
             for emit_extra in self.scope.on_tile if nest.prefetches else ():
                 emit_extra()
-            points = self.points(tile)
-            if nest.summed:
-                results = self.sums(tile, points)
-            else:
-                self.loaded = {}
-                results = [self.product(self.factors(tile, point)) for point in points]
-            self.write(tile, dict(zip(points, results, strict=True)), is_first)
+            self.emit_tile(tile, self.points(tile), is_first)
+
+    def emit_tile(self, tile: Tile, points: Sequence[Point], is_first: Value | None) -> None:
+        self.loaded = {}
+        results = (
+            self.sums(tile, points) if self.nest.summed else [self.term(tile, p) for p in points]
+        )
+        self.write(tile, dict(zip(points, results, strict=True)), is_first)
 
     def tiles(
         self, outer: Tile, axes: Sequence[Axis], carrying: Sequence[Variable] = ()
@@ -104,8 +111,8 @@ class _NestEmitter:
         dtype = self.nest.dtype
         # Along a sum, each unrolled vector has a total of its own.
         copies = self.nest.summed[-1].unroll if self.along_sum else 1
-        zero = Number.zero(self.b, dtype, self.lanes)
-        totals = [[_Total(zero) for _ in range(copies)] for _ in points]
+        zero = Number.constant(self.b, dtype, _identity(self.nest.reduction, dtype), self.lanes)
+        totals = [[Total(zero) for _ in range(copies)] for _ in points]
         carrying = [part for row in totals for total in row for part in total.parts]
         for inner in self.tiles(tile, self.nest.summed, carrying):
             for term in product(*inner.spots[len(tile.spots) :]):
@@ -115,26 +122,60 @@ class _NestEmitter:
                 mask = self.b.first_lanes(last.width.used, self.lanes) if partial else None
                 for point, row in zip(points, totals, strict=True):
                     total = row[last.offset // self.lanes % copies]
-                    *factors, final = self.factors(inner, point + term)
                     old = total.get()
-                    new = old.plus_product(self.product(factors), final) if factors else old + final
+                    new = self.accumulate(old, inner, point + term)
                     total.set(new if mask is None else new.where(mask, old))
-        sums = [reduce(add, [total.get() for total in row]) for row in totals]
-        return [total.sum_lanes() for total in sums] if self.along_sum else sums
+        sums = [reduce(self.combine, [total.get() for total in row]) for row in totals]
+        return [total.across_lanes(self.combine) for total in sums] if self.along_sum else sums
 
-    def product(self, factors: Sequence[Number]) -> Number:
-        return reduce(mul, factors) if factors else Number.zero(self.b, self.nest.dtype, self.lanes)
+    def accumulate(self, total: Number, tile: Tile, point: Point) -> Number:
+        if self.body is None and len(self.nest.views) > 2:
+            *factors, final = (
+                self.read(tile, point, view) for view in range(1, len(self.nest.views))
+            )
+            return total.plus_product(reduce(mul, factors), final)
+        combined: Number = self.combine(total, self.term(tile, point))
+        return combined
 
-    def factors(self, tile: Tile, point: Point) -> list[Number]:
-        numbers = []
-        for view in range(1, len(self.nest.views)):
-            key = (view, *[point[n].offset for n in self.moving[view]])
-            if key not in self.loaded:
-                address, width = self.locate(tile, point, view)
-                number = address.load(width).cast(self.nest.dtype, self.target)
-                self.loaded[key] = number.splat(self.lanes)
-            numbers.append(self.loaded[key])
-        return numbers
+    def term(self, tile: Tile, point: Point) -> Number:
+        if self.body is None:
+            return reduce(
+                mul, [self.read(tile, point, view) for view in range(1, len(self.nest.views))]
+            )
+        return self.evaluate(self.body, self.nest.dtype, tile, point)
+
+    def evaluate(self, expression: Expression, dtype: DType, tile: Tile, point: Point) -> Number:
+        if isinstance(expression, int):
+            return self.read(tile, point, expression + 1, dtype=dtype)
+        if isinstance(expression, Constant):
+            own = expression.dtype.arithmetic
+            number = Number.constant(self.b, own, expression.value, self.lanes)
+            if expression.count != 1:
+                count = Number(SIGNED[8], (self.b.word(self.scope.frame.size(expression.count)),))
+                number *= count.cast(own, self.target).splat(self.lanes)
+        else:
+            operands = zip(expression.operands, expression.types, strict=True)
+            numbers = [
+                self.evaluate(operand, type.arithmetic, tile, point) for operand, type in operands
+            ]
+            number = OPERATIONS[expression.operation].compute(*numbers)
+        return number.cast(dtype, self.target)
+
+    def key(self, point: Point, view: int) -> tuple[int, ...]:
+        """Equal for the points of a tile at which a view has the same element."""
+        return (view, *[point[n].offset for n in self.moving[view] if n < len(point)])
+
+    def read(
+        self, tile: Tile, point: Point, view: int, offset: Index = 0, dtype: DType | None = None
+    ) -> Number:
+        dtype = dtype or self.nest.dtype
+        key = (self.key(point, view), offset if isinstance(offset, int) else offset.name, dtype)
+        if key not in self.loaded:
+            address, width = self.locate(tile, point, view)
+            self.loaded[key] = (
+                address.plus(offset).load(width).cast(dtype, self.target).splat(self.lanes)
+            )
+        return self.loaded[key]
 
     def locate(self, tile: Tile, point: Point, view: int) -> tuple[Address, Width]:
         address, constant = tile.addresses[view], 0
@@ -153,16 +194,25 @@ class _NestEmitter:
         dtype = self.nest.views[0].dtype
         in_order = sorted(results, key=lambda point: [spot.offset for spot in point])
         places = [self.locate(tile, point, 0) for point in in_order]
-        totals = [_Total(results[point].cast(dtype, self.target)) for point in in_order]
-        if is_first is not None:
-            with self.b.when(~is_first, [part for total in totals for part in total.parts]):
+        totals = [Total(results[point].cast(dtype, self.target)) for point in in_order]
+        if is_first is not None or self.nest.adds:
+            with self.b.when(
+                is_first is None or ~is_first, [part for t in totals for part in t.parts]
+            ):
                 for total, (address, width) in zip(totals, places, strict=True):
-                    total.set(total.get() + address.load(width))
+                    total.set(self.combine(total.get(), address.load(width)))
         for total, (address, width) in zip(totals, places, strict=True):
             address.store(total.get(), width, bypass=self.nest.bypasses_caches)
 
 
-class _Total:
+def _identity(reduction: str, dtype: DType) -> float:
+    """What a reduction starts from."""
+    if reduction == "add" or dtype.kind in ("uint", "bool"):
+        return 0
+    return -inf if dtype.kind == "float" else -(1 << (8 * dtype.size - 1))
+
+
+class Total:
     """A Number that loops and branches can change."""
 
     def __init__(self, initial: Number) -> None:

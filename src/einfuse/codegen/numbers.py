@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import reduce
+from operator import and_, or_
+from typing import Any, NamedTuple
 
+from einfuse.codegen import elementary
 from einfuse.codegen.builder import I8, I32, VOID, Builder, Index, Type, Value
 from einfuse.codegen.casts import cast, held_as
 from einfuse.dtypes import BOOL, DType
@@ -20,8 +24,21 @@ class Number:
     parts: tuple[Value, ...]
 
     @staticmethod
-    def zero(b: Builder, dtype: DType, lanes: int) -> Number:
-        return Number(dtype, (b.constant(held_as(dtype).times(lanes), 0),) * dtype.parts)
+    def split(value: complex, dtype: DType) -> tuple[Any, ...]:
+        """The parts of a Python number as an element of some type."""
+        return (
+            (value.real, value.imag)
+            if dtype.parts == 2
+            else (bool(value) if dtype == BOOL else value.real,)
+        )
+
+    @staticmethod
+    def constant(b: Builder, dtype: DType, value: complex, lanes: int) -> Number:
+        type = held_as(dtype).times(lanes)
+        return Number(dtype, tuple([b.constant(type, part) for part in Number.split(value, dtype)]))
+
+    def _of(self, *parts: Value) -> Number:
+        return Number(self.dtype, parts)
 
     @property
     def lanes(self) -> int:
@@ -37,6 +54,73 @@ class Number:
             return Number(self.dtype, (_fused(-b, d, a * c), _fused(b, c, a * d)))
         (x,), (y,) = self.parts, other.parts
         return Number(self.dtype, (x & y if self.dtype == BOOL else x * y,))
+
+    def __sub__(self, other: Number) -> Number:
+        return self._of(*[x - y for x, y in zip(self.parts, other.parts, strict=True)])
+
+    def __neg__(self) -> Number:
+        return self._of(*[-part for part in self.parts])
+
+    def __truediv__(self, other: Number) -> Number:
+        if self.dtype.parts == 1:
+            return self._of(self.parts[0] / other.parts[0])
+        # Smith's method, which never squares the divisor, and so cannot overflow needlessly.
+        (a, b), (c, d), select = self.parts, other.parts, self.parts[0].b.select
+        is_flat = abs(c) >= abs(d)
+        large, small = select(is_flat, c, d), select(is_flat, d, c)
+        first, second = select(is_flat, a, b), select(is_flat, b, a)
+        ratio = select(small.equals(0), 0, small / large)
+        scale, cross = large + small * ratio, second - first * ratio
+        return self._of((first + second * ratio) / scale, select(is_flat, cross, -cross) / scale)
+
+    def __abs__(self) -> Number:
+        x = self.parts[0]
+        if self.dtype.parts == 2:
+            return Number(self.dtype.real, (elementary.hypot(*self.parts),))
+        if self.dtype.kind == "int":
+            return self._of(x.b.select(x < 0, -x, x))
+        return self._of(abs(x)) if self.dtype.kind == "float" else self
+
+    def __and__(self, other: Number) -> Number:
+        return self._of(self.parts[0] & other.parts[0])
+
+    def __or__(self, other: Number) -> Number:
+        return self._of(self.parts[0] | other.parts[0])
+
+    def __xor__(self, other: Number) -> Number:
+        return self._of(self.parts[0] ^ other.parts[0])
+
+    def __invert__(self) -> Number:
+        return self._of(self.parts[0] ^ (1 if self.dtype == BOOL else -1))
+
+    def conjugate(self) -> Number:
+        return self._of(self.parts[0], *[-part for part in self.parts[1:]])
+
+    def truth(self) -> Value:
+        return reduce(or_, [part.differs(0) for part in self.parts])
+
+    def compare(self, relation: str, other: Number) -> Number:
+        pairs = zip(self.parts, other.parts, strict=True)
+        masks = [x.compare(relation, y, unsigned=self.dtype.kind == "uint") for x, y in pairs]
+        return Number(BOOL, (reduce(or_ if relation == "!=" else and_, masks).cast("zext", I8),))
+
+    def extreme(self, name: str, other: Number) -> Number:
+        """The "maximum" or the "minimum". A NaN wins."""
+        (x,), (y,) = self.parts, other.parts
+        if self.dtype.kind != "float":
+            return self._of(
+                x.b.intrinsic(("s" if self.dtype.kind == "int" else "u") + name[:3], x, y)
+            )
+        return self._of(x.b.select(x.differs(x) | (x > y if name == "maximum" else x < y), x, y))
+
+    def elementary(self, name: str, *others: Number) -> Number:
+        parts = [part for number in (self, *others) for part in number.parts]
+        if self.dtype.parts == 1:
+            return self._of(elementary.REAL_FUNCTIONS[name](*parts))
+        if name == "sigmoid":
+            real, imaginary = self._of(*[part * 0.5 for part in parts]).elementary("tanh").parts
+            return self._of(real * 0.5 + 0.5, imaginary * 0.5)
+        return self._of(*elementary.library(f"c{name}", parts))
 
     def plus_product(self, one: Number, other: Number) -> Number:
         if self.dtype.parts == 2:
@@ -54,14 +138,14 @@ class Number:
     def splat(self, lanes: int) -> Number:
         return Number(self.dtype, tuple([part.b.splat(part, lanes) for part in self.parts]))
 
-    def sum_lanes(self) -> Number:
+    def across_lanes(self, combine: Callable[[Number, Number], Number]) -> Number:
         total = self
         while (half := total.lanes // 2) > 0:
             low, high = (
                 Number(self.dtype, tuple([p.b.shuffle(p, None, picks) for p in total.parts]))
                 for picks in (range(half), range(half, 2 * half))
             )
-            total = low + high
+            total = combine(low, high)
         return total
 
     def cast(self, into: DType, target: Target) -> Number:

@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from einfuse.codegen.builder import I64, POINTER, Builder, Index, Value
+from einfuse.codegen.builder import I64, POINTER, VOID, Builder, Index, Value
 from einfuse.codegen.numbers import Address
 from einfuse.planning.plan import Axis, Plan, View
 from einfuse.planning.sizes import Size
 from einfuse.program.graph import Label
 
 WORD = 8
+STOP, POLL = range(2)
+"""The first words of a watch."""
 
 
 class Count(NamedTuple):
@@ -41,6 +43,7 @@ class Frame:
     pointers: Value
     sizes: Value
     scratch: Value
+    watch: Value
     _known: dict[Size, Index] = field(default_factory=dict, init=False)
 
     def size(self, size: Size) -> Index:
@@ -56,6 +59,13 @@ class Frame:
                     total = total + term
             self._known[size] = total
         return self._known[size]
+
+    def poll(self) -> None:
+        """Let the caller look for a reason to stop. Only its own thread may."""
+        self.b.call((self.watch + WORD * POLL).load(POINTER), VOID, self.watch)
+
+    def is_interrupted(self) -> Value:
+        return self.b.emit(I64, f"load atomic i64, {self.watch} monotonic, align 8").differs(0)
 
     def argument(self, position: int) -> Value:
         with self.b.prologue():
@@ -84,11 +94,12 @@ class Scope:
         frame, buffer = self.frame, view.buffer
         imaginary = None if view.imaginary is None else frame.size(view.imaginary)
         if buffer.space == "local":
-            return Address(self.locals[buffer], view.dtype, imaginary)
+            return Address(self.locals[buffer] + frame.size(view.offset), view.dtype, imaginary)
         if buffer.space == "argument":
             pointer = frame.argument(buffer.position)
         else:
             pointer = frame.slot(frame.plan.slot_of[buffer])
+        pointer += frame.size(view.offset)
         pointer += scaled(self.part, frame.size(view.part_stride))
         for label, block in self.blocks.items():
             pointer += scaled(block.start, frame.size(view.strides.get(label, 0)))

@@ -9,7 +9,7 @@ from operator import and_
 
 from einfuse.codegen.builder import Builder, Index, Value
 from einfuse.codegen.casts import cast
-from einfuse.codegen.nest import emit_nest
+from einfuse.codegen.nest import NestEmitter
 from einfuse.codegen.numbers import Address, Number, Width
 from einfuse.codegen.scope import Count, Scope
 from einfuse.planning.plan import Nest, Transpose
@@ -32,7 +32,9 @@ def emit_transpose(scope: Scope, transpose: Transpose) -> None:
     if roomy is not None:
         with b.when(~roomy):
             axes = tuple(replace(axis, unroll=1) for axis in transpose.axes)
-            emit_nest(scope, Nest(transpose.dtype, transpose.views, axes, (), (False, False)))
+            NestEmitter(
+                scope, Nest(transpose.dtype, transpose.views, axes, (), (False, False))
+            ).emit()
 
 
 class _Transposer:

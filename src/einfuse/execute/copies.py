@@ -17,7 +17,9 @@ from einfuse.errors import (
     ExchangeError,
     ReadOnlyError,
 )
-from einfuse.execute.site import COPY, require_memory
+from einfuse.execute.binding import require_memory
+from einfuse.execute.frameworks import RAW_VIEWS
+from einfuse.execute.site import COPY, Call
 from einfuse.memory import devices, dlpack, host, layouts, ndarray
 from einfuse.memory.devices import CPU
 from einfuse.memory.dlpack_export import make_capsule
@@ -51,7 +53,7 @@ def assign(into: RawView, source: RawView) -> None:
     if source.dtype.kind == "complex" and into.dtype.kind not in ("complex", "bool"):
         message = f"casting {source.dtype} to {into.dtype} discards the imaginary part"
         warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=3)
-    COPY((host.as_ndarray(source),), host.as_ndarray(into))
+    COPY.execute(Call(RAW_VIEWS, (host.as_ndarray(source),), host.as_ndarray(into)))
     into.storage.note_write()
 
 
@@ -89,6 +91,10 @@ def export(
     for_torch: bool,
 ) -> object:
     """`__dlpack__`, as the array API standard defines it."""
+    for name, pair in (("max_version", max_version), ("dl_device", dl_device)):
+        # Not a TypeError, which tells a consumer that the keyword is unknown.
+        if pair is not None and not (isinstance(pair, tuple | list) and len(pair) == 2):
+            raise ArgumentError(f"{name} must be a pair of integers, not {pair!r}")
     here = view.storage.device
     there = here if dl_device is None else devices.from_dlpack_device(*dl_device)
     if there not in (here, CPU):
@@ -101,8 +107,8 @@ def export(
     reason = None
     if there != here:
         reason = f"the tensor is on {here}"
-    elif for_torch and min(view.strides, default=0) < 0:
-        reason = "torch cannot take negative strides"
+    elif for_torch and not suits_torch(view):
+        reason = "torch has neither read-only tensors nor negative strides"
     if reason and copy is False:
         raise CopyError(f"{reason}, and copy=False forbids a copy")
     is_copy = bool(reason or copy)

@@ -5,28 +5,30 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Collection, Sequence
 from importlib import import_module
-from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from einfuse import dtypes
-from einfuse.dtypes import DType
 from einfuse.errors import DeviceError, OperandError, ReadOnlyError
+from einfuse.execute.constants import NUMBER_INPUTS, Sparse, constant_input, is_constant
 from einfuse.memory import host, ndarray
 from einfuse.memory.borrow import MAX_KNOWN_TYPES, borrow, is_exporter
 from einfuse.memory.devices import CPU
 from einfuse.memory.view import RawView
 from einfuse.planning.signature import Layout
+from einfuse.program.graph import Input
 
-Number = bool | int | float | complex
-NUMBER_TYPES = (bool, int, float, complex)
+if TYPE_CHECKING:
+    from einfuse.execute.site import Site
+
 FOREIGN_RANK = 2
 
 _ADAPTERS = {
     ("torch", "Tensor"): "einfuse.frameworks.torch",
     ("jax", "Array"): "einfuse.frameworks.jax",
     ("einfuse.tensor", "Tensor"): "einfuse.frameworks.own",
+    ("einfuse.tracing.tracer", "Tracer"): "einfuse.tracing.trace",
 }
 """For the module and name of an array class, the module that defines its `FRAMEWORK`."""
 
@@ -40,14 +42,33 @@ class Framework:
     is_native = True
     """Whether the launcher reads its arrays as they are, and so can tell them from others."""
 
+    @property
+    def promotion(self) -> dtypes.Promotion:
+        return dtypes.NUMPY
+
+    def intercept(self, site: Site, operands: Sequence[Any], out: Any) -> Any:
+        """Make a call that has to be recorded and not just run. Gives None for any other."""
+
+    def is_recording(self) -> bool:
+        """Whether its operations are being recorded for their gradients."""
+        return False
+
+    def describe(self, operand: Any, subject: str) -> Input:
+        """An operand's type and rank, even if it has no values. `subject` names it in errors."""
+        if is_constant(operand):
+            return constant_input(operand)
+        array = self.readable(operand, subject)
+        return Input(self.layout(array).dtype, array.ndim)
+
     def readable(self, operand: Any, subject: str) -> Any:
-        """The operand as an array that the launcher can read. `subject` names it in errors."""
-        if type(operand) in (list, tuple):
-            operand = host.read_sequence(operand, subject)
-        elif type(operand) is not np.ndarray:
-            operand = np.asanyarray(operand)
-            host.refuse_masked(operand, subject)
-            operand = np.asarray(operand)
+        """The operand as an array that the launcher can read."""
+        if type(operand) is not np.ndarray:
+            if hasattr(operand, "__array__"):
+                operand = np.asanyarray(operand)
+                host.refuse_masked(operand, subject)
+                operand = np.asarray(operand)
+            else:
+                operand = host.read_sequence(operand, subject)
         dtype = dtypes.named(dtypes.numpy_name(operand.dtype), subject)
         return operand if operand.dtype.isnative else operand.astype(dtype.numpy)
 
@@ -56,7 +77,7 @@ class Framework:
         if not isinstance(out, np.ndarray):
             raise OperandError(f"out must be an array, not {type(out).__name__}")
         if not out.flags.writeable:
-            raise ReadOnlyError("out is read-only")
+            raise ReadOnlyError("the array to be written is read-only")
         host.refuse_masked(out, "out")
         dtypes.named(dtypes.numpy_name(out.dtype), "out")
         return np.asarray(out)
@@ -67,26 +88,23 @@ class Framework:
     def layout(self, array: Any) -> Layout:
         return Layout(dtypes.BY_NAME[dtypes.numpy_name(array.dtype)], array.shape, array.strides)
 
-    def promote(self, arrays: Sequence[tuple[DType, int]], numbers: Sequence[Number]) -> DType:
-        """The common type of some arrays, given as types and ranks, and some Python numbers."""
-        kinds = sorted({dtype for dtype, _ in arrays})
-        if dtypes.BFLOAT16 not in kinds:
-            common = np.result_type(*(dtype.numpy for dtype in kinds), *numbers)
-            return dtypes.named(dtypes.numpy_name(common), "the result")
-        # NumPy has no rule for bfloat16, so it goes as float16 does, and the two make float32.
-        stand_ins = [(dtypes.FLOAT16 if dtype == dtypes.BFLOAT16 else dtype, 1) for dtype in kinds]
-        promoted = self.promote(stand_ins, numbers)
-        if promoted != dtypes.FLOAT16:
-            return promoted
-        return dtypes.FLOAT32 if dtypes.FLOAT16 in kinds else dtypes.BFLOAT16
+    def allocator(self, result: Layout) -> Callable[..., Any]:
+        """Makes a new result that the launcher can read, whatever it is called with."""
+        return ndarray.allocator(result)
 
-    def preparer(self, result: Layout | None) -> Callable[[Any, Any], Any] | None:
-        """A record's `prepare`, for a new result with this layout, or for `out`."""
-        return None if result is None else ndarray.allocator(result)
+    def guarded(
+        self, prepare: Callable[[Any, Any], Any] | None
+    ) -> Callable[[Any, Any], Any] | None:
+        """A record's `prepare`, with any checks that the launcher cannot make by itself."""
+        return prepare
 
     def finisher(self, result: Layout) -> Callable[[Any], Any] | None:
-        """A record's `finish`, for a new result."""
-        return None if result.shape else itemgetter(())
+        """What turns a new result into the caller's kind, if anything has to."""
+        return None if result.shape else _as_scalar
+
+
+def _as_scalar(array: Any) -> Any:
+    return array[()]
 
 
 class Exporters(Framework):
@@ -97,25 +115,36 @@ class Exporters(Framework):
     is_native = False
 
     def readable(self, operand: Any, subject: str) -> Any:
-        return super().readable(self._on_host(borrow(operand), subject), subject)
+        return super().readable(on_host(borrow(operand), subject), subject)
 
     def writable(self, out: Any) -> Any:
-        return super().writable(self._on_host(borrow(out, copy=False), "out"))
-
-    def _on_host(self, view: RawView, subject: str) -> Any:
-        if view.storage.device != CPU:
-            raise DeviceError(
-                f'{subject} is on {view.storage.device}, and einfuse computes on the CPU; use .to("cpu")'
-            )
-        return host.as_ndarray(view)
+        return super().writable(on_host(borrow(out, copy=False), "out"))
 
     def finisher(self, result: Layout) -> Callable[[Any], Any] | None:
         return _adapter("einfuse.frameworks.own").finisher(result)
 
 
-NUMPY, EXPORTERS = Framework(), Exporters()
-_NUMPY_TYPES = (np.ndarray, list, tuple, type(None), *NUMBER_TYPES)
-_by_type: dict[type, Framework] = dict.fromkeys(_NUMPY_TYPES, NUMPY)
+class RawViews(Framework):
+    """For our own calls, whose operands are NumPy arrays already."""
+
+    is_native = False
+
+    def finisher(self, result: Layout) -> Callable[[Any], RawView]:
+        return host.adopt
+
+
+def on_host(view: RawView, subject: str) -> Any:
+    if view.storage.device != CPU:
+        raise DeviceError(
+            f'{subject} is on {view.storage.device}, and einfuse computes on the CPU; use .to("cpu")'
+        )
+    return host.as_ndarray(view)
+
+
+NUMPY, EXPORTERS, RAW_VIEWS = Framework(), Exporters(), RawViews()
+_by_type: dict[type, Framework] = dict.fromkeys(
+    (np.ndarray, list, tuple, type(None), Sparse, *NUMBER_INPUTS), NUMPY
+)
 
 
 def _adapter(module: str) -> Framework:
@@ -139,9 +168,16 @@ def framework_of(operand: object) -> Framework:
 
 def common_framework(frameworks: Collection[Framework]) -> Framework:
     """NumPy's operands, and bare exporters, go along with any one other kind."""
-    rivals = sorted({framework.name for framework in frameworks if framework.rank == FOREIGN_RANK})
-    if len(rivals) > 1:
+    kinds = set(frameworks)
+    if (
+        len(kinds) > 1
+        and len(rivals := sorted({f.name for f in kinds if f.rank == FOREIGN_RANK})) > 1
+    ):
         raise OperandError(
             f"one call cannot mix {' and '.join(rivals)} arrays; convert one to the other"
         )
-    return max(frameworks, key=lambda framework: framework.rank)
+    return max(kinds, key=lambda framework: framework.rank, default=NUMPY)
+
+
+def describe_all(operands: Sequence[Any]) -> tuple[Input, ...]:
+    return tuple([framework_of(x).describe(x, f"operand {n}") for n, x in enumerate(operands)])

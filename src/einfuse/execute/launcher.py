@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from time import CLOCK_MONOTONIC
+from typing import Any, NamedTuple, NoReturn
 
 from einfuse.codegen.builder import (
     I1,
@@ -22,7 +23,11 @@ from einfuse.codegen.builder import (
     Value,
     Variable,
 )
+from einfuse.codegen.kernel import BAD_INDEX, DONE
+from einfuse.codegen.scope import STOP
 from einfuse.dtypes import UNSIGNED
+from einfuse.errors import IndexingError
+from einfuse.execute.binding import Binding
 from einfuse.memory import ndarray
 from einfuse.planning.signature import Layout
 from einfuse.program.notation import MAX_RANK
@@ -33,10 +38,14 @@ MAX_RECORDS = 4096
 KEPT_SCRATCH_BYTES = 64 << 20
 """Scratch up to this size is kept for the next call, which saves faulting its pages in again."""
 
+POLL_NANOSECONDS = 100_000_000
+
+_NEXT_POLL = 2
+"""The word of a watch that holds when to poll next."""
 _OPERAND_BYTES = WORD * (3 + 2 * MAX_RANK)
 _ENTRY, _POOL, _SCRATCH_BYTES, _IS_LONG, _RESULTS, _SPANS, _SIZES = range(7)
 """The words of a record's header."""
-_RECORDS, _EXPORTERS, _NEW_SCRATCH, _SPARE = range(4)
+_RECORDS, _EXPORTERS, _NEW_SCRATCH, _SPARE, _REFUSE_INDEX = range(5)
 """The items of the launcher's state."""
 
 
@@ -50,19 +59,34 @@ class Record(NamedTuple):
     keep: object
 
 
-def make_header(
-    entry: int,
-    sizes: Sequence[int],
-    scratch: int,
-    results: int,
-    spans: Sequence[int],
-    *,
-    long: bool,
-) -> bytes:
-    """`spans` are the bounds in bytes of each operand and of `out`, if there is one."""
-    start = WORD * (_SIZES + len(sizes))
-    return support.words(
-        entry, pool.the_pool().address, scratch, long, results, start, *sizes, *spans
+def make_header(binding: Binding, results: int, spans: Sequence[int]) -> bytes:
+    """With an `out`, `spans` has each argument's bounds, and whether `out` may be that very array."""
+    executable, sizes, scratch, is_long = binding
+    fixed = (
+        executable.entry,
+        pool.the_pool().address,
+        scratch,
+        is_long,
+        results,
+        WORD * (_SIZES + len(sizes)),
+    )
+    return support.words(*fixed, *sizes, *spans)
+
+
+def call_entry(header: Value, addresses: Value, scratch: Value, poll: Value) -> Value:
+    """Emit the call of a header's kernel. Gives its status."""
+    b = header.b
+    watch = b.reserve(WORD * 3)
+    for n, value in enumerate((0, poll, 0)):
+        (watch + WORD * n).store(value)
+    return b.call(
+        field(header, _ENTRY),
+        I64,
+        addresses,
+        header + WORD * _SIZES,
+        scratch,
+        watch,
+        field(header, _POOL),
     )
 
 
@@ -92,15 +116,20 @@ def launcher() -> Launcher:
     module = Module()
     _emit_describe(module)
     _emit_key(module)
+    _emit_poll(module)
     _emit_run(module)
     _emit_launch(module)
     code = support.load_routines(module, ndarray.api_addresses())
-    state = (records, exporters, _new_scratch, spare_scratch)
+    state = (records, exporters, _new_scratch, spare_scratch, refuse_index)
     return Launcher(*(support.make_builtin(code, name, state) for name in ("launch", "key")))
 
 
 def _new_scratch(size: int) -> object:
     return ndarray.allocator(Layout(UNSIGNED[1], (size,), (1,)))()
+
+
+def refuse_index(index: int, size: int) -> NoReturn:
+    raise IndexingError(f"index {index} is out of range for an axis of size {size}")
 
 
 def _item(instance: Value, index: Value | int) -> Value:
@@ -250,13 +279,14 @@ def _overlaps(b: Builder, addresses: Value, spans: Value, count: Value) -> Value
     """Whether the last of the arrays may share memory with any of the `count` before it."""
 
     def bounds(n: Value | int) -> list[Value]:
-        return [field(addresses, n, I64) + field(spans, 2 * n + side, I64) for side in (0, 1)]
+        return [field(addresses, n, I64) + field(spans, 3 * n + side, I64) for side in (0, 1)]
 
     start, stop = bounds(count)
     found = Variable(b.constant(I1, 0))
     with b.loop(0, count, carrying=[found]) as n:
         low, high = bounds(n)
-        found.value |= (low < stop) & (start < high)
+        is_replaced = field(spans, 3 * n + 2, I64).differs(0) & low.equals(start)
+        found.value |= (low < stop) & (start < high) & ~is_replaced
     return found.value
 
 
@@ -288,11 +318,32 @@ def _emit_run(module: Module) -> None:
         thread, is_long = Variable(null(b)), field(header, _IS_LONG, I64).differs(0)
         with b.when(is_long, [thread]):
             thread.value = external(b, "PyEval_SaveThread", POINTER)
-        arguments = addresses, header + WORD * _SIZES, data.value, field(header, _POOL)
-        status = b.call(field(header, _ENTRY), I64, *arguments)
+        status = call_entry(header, addresses, data.value, b.symbol("poll"))
         with b.when(is_long):
             external(b, "PyEval_RestoreThread", VOID, thread.value)
         with b.when((size > 0) & (size <= KEPT_SCRATCH_BYTES)):
             keep(scratch.value)
         release(scratch.value)
-        b.give(status.equals(0))
+        with b.when(status.equals(BAD_INDEX)):
+            details = [
+                external(b, "PyLong_FromLongLong", POINTER, field(addresses, n, I64))
+                for n in (0, 1)
+            ]
+            with b.when(details[0].differs(0) & details[1].differs(0)):
+                support.call_object(_item(state, _REFUSE_INDEX), *details)
+            release(*details)
+        b.give(status.equals(DONE))
+
+
+def _emit_poll(module: Module) -> None:
+    """Runs Python's signal handlers now and then, and stops the call if one raises."""
+    with module.function("poll", VOID, [POINTER], internal=True) as b:
+        (watch,), time = b.arguments, b.reserve(2 * WORD)
+        external(b, "clock_gettime", I32, support.c_int(b, CLOCK_MONOTONIC), time)
+        now, due = field(time, 0, I64) * 10**9 + field(time, 1, I64), field(watch, _NEXT_POLL, I64)
+        with b.when((now >= due) & field(watch, STOP, I64).equals(0)):
+            (watch + WORD * _NEXT_POLL).store(now + POLL_NANOSECONDS)
+            with b.when(due.differs(0)):
+                held = external(b, "PyGILState_Ensure", I32)
+                watch.store(external(b, "PyErr_CheckSignals", I32).differs(0).cast("zext", I64))
+                external(b, "PyGILState_Release", VOID, held)

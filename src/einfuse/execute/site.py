@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from math import prod
@@ -11,24 +12,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einfuse import dtypes
-from einfuse.dtypes import DType
-from einfuse.errors import AllocationError, ArgumentError, DTypeError, ShapeError
-from einfuse.execute.frameworks import NUMBER_TYPES, Framework, common_framework, framework_of
+from einfuse.errors import ArgumentError, DTypeError, ShapeError
+from einfuse.execute import constants
+from einfuse.execute.binding import Options, Problem, bind, require_memory
+from einfuse.execute.frameworks import RAW_VIEWS, Framework, common_framework, framework_of
 from einfuse.execute.launcher import Record, launcher, make_header, remember
-from einfuse.execute.variants import specialiser
-from einfuse.memory import layouts
+from einfuse.memory import host, layouts
+from einfuse.memory.view import RawView
 from einfuse.planning.signature import Layout
-from einfuse.planning.sizes import evaluate, round_up
-from einfuse.planning.target import CACHE_LINE, Settings, Target
-from einfuse.program.graph import Input, Program, copy_program
-from einfuse.program.shapes import Dimensions, infer_dimensions
-from einfuse.runtime import host, jit, pool
-from einfuse.runtime.kernels import Recipe
+from einfuse.program.dimensions import infer_dimensions
+from einfuse.program.graph import Input, Pointwise, Program
+from einfuse.program.terms import Graph, Term
 
-LONG_CALL_STEPS = 4096
-"""A call whose extents multiply to more than this releases the GIL, and may use threads."""
+Formula = Callable[[Graph, Input | None], Sequence[Term]]
+"""Gives the results, in terms of the graph's inputs. It is also told the type of `out`, if any."""
 
-ProgramMaker = Callable[[tuple[Input, ...], DType], Program]
+active_trace: ContextVar[Framework | None] = ContextVar("active_trace", default=None)
+"""While the body of a fused function runs, what every call is to be recorded by."""
 
 
 class Call(NamedTuple):
@@ -36,166 +36,214 @@ class Call(NamedTuple):
 
     framework: Framework
     arrays: tuple[Any, ...]
-    out: Any
-
-
-class Problem(NamedTuple):
-    """A call that has passed every check. Its layouts are the inputs', then the result's."""
-
-    program: Program
-    dimensions: Dimensions
-    layouts: list[Layout]
+    out: Any = None
+    constants: tuple[Input | None, ...] = ()
+    """If some of them came from numbers or sparse constants, which."""
 
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    make_program: ProgramMaker
-    dtype: DType | None = None
+    """Calling one gives its result, or a tuple of them if it has several."""
+
+    formula: Formula | Program
     order: str = "C"
-    casting: str = "safe"
-    target: Target | None = None
-    schedule: str | None = None
-    memory_limit: int | None = None
+    casting: str = "same_kind"
+    """For the cast of the result to `out`."""
+    options: Options = field(default_factory=Options)
+    autocasts: bool = False
+    """Whether torch's autocast lowers its precision, as it does a matrix product's."""
+    differentiates_writes: bool = False
+    """Whether `out` may take a result that needs a gradient, as an in-place operation may in torch."""
     _programs: dict[object, Program] = field(default_factory=dict, init=False)
-    _tokens: dict[Framework, object] = field(default_factory=dict, init=False)
+    _tokens: dict[object, object] = field(default_factory=dict, init=False)
 
     def __call__(self, operands: tuple[Any, ...], out: Any = None) -> Any:
-        result = launcher().launch(self, operands, out)
+        result = None if active_trace.get() else launcher().launch(self, operands, out)
         return self.run(operands, out) if result is None else result
 
-    def run(self, operands: Sequence[Any], out: Any) -> Any:
+    def run(self, operands: tuple[Any, ...], out: Any) -> Any:
         """The call that the launcher could not make alone."""
-        call = self.read(operands, out)
-        launch, token = launcher().launch, self._token(call.framework)
-        result = launch(token, call.arrays, call.out)
-        if result is None:
-            problem = self.check(call)
-            if call.out is None or _is_native(call.out):
-                result = launch(token, call.arrays, call.out, self._record(call, problem))
-            if result is None:
-                self._write_through_temporary(call, problem)
+        kinds = [framework_of(operand) for operand in (*operands, out)]
+        framework = active_trace.get() or common_framework(kinds)
+        if (result := framework.intercept(self, operands, out)) is not None:
+            return result
+        call = read_operands(operands, out, kinds)
+        if int in map(type, operands):
+            constants.check_integers(self._program_for(call), operands)
+        result = self.execute(call)
         if out is None:
             return result
-        framework_of(out).note_write(out)
+        kinds[-1].note_write(out)
         return out
 
-    def _token(self, framework: Framework) -> object:
-        """What the launcher knows this site by, for operands that it gets as NumPy's."""
-        return self if framework.is_native else self._tokens.setdefault(framework, object())
+    def execute(self, call: Call) -> Any:
+        framework, arrays, out, known = call
+        launch, token = launcher().launch, self.token(framework, known)
+        result = launch(token, arrays, out)
+        if result is None:
+            problem = self.check(call)
+            if out is None or _is_native(out):
+                result = launch(token, arrays, out, self._record(call, problem))
+            if result is None:
+                assert out is not None
+                _write_through_temporary(problem.program, call)
+        return result
 
-    def read(self, operands: Sequence[Any], out: Any = None) -> Call:
-        *kinds, out_kind = frameworks = [framework_of(operand) for operand in (*operands, out)]
-        framework = common_framework(frameworks)
-        arrays = [
-            operand
-            if type(operand) in NUMBER_TYPES
-            else kind.readable(operand, f"operand {position}")
-            for position, (kind, operand) in enumerate(zip(kinds, operands, strict=True))
-        ]
-        if out is not None:
-            out = out_kind.writable(out)
-        if numbers := [array for array in arrays if type(array) in NUMBER_TYPES]:
-            others = [
-                _layout(a) for a in (*arrays, out) if type(a) not in NUMBER_TYPES and a is not None
-            ]
-            typed = [(self.dtype, 1)] if self.dtype else [(o.dtype, len(o.shape)) for o in others]
-            dtype = framework.promote(typed, numbers)
-            arrays = [_as_array(a, dtype) if type(a) in NUMBER_TYPES else a for a in arrays]
-        return Call(framework, tuple(arrays), out)
+    def token(self, framework: Framework, known: tuple[Input | None, ...] = ()) -> object:
+        """What the launcher knows a call by, beyond what it can see in the arrays."""
+        if framework.is_native and not known:
+            return self
+        return self._tokens.setdefault((framework, framework.promotion, known), object())
+
+    def program(
+        self, promotion: dtypes.Promotion, inputs: tuple[Input, ...], out: Input | None = None
+    ) -> Program:
+        key = promotion, inputs, out
+        if (program := self._programs.get(key)) is None:
+            if isinstance(self.formula, Program):
+                program = self.formula
+            else:
+                graph = Graph(inputs, promotion)
+                program = graph.finish(self.formula(graph, out))
+            dtype = program.nodes[program.results[0]].dtype
+            if out is not None and not dtypes.can_cast(dtype, out.dtype, self.casting):
+                raise DTypeError(
+                    f"the result cannot be cast from {dtype} to {out.dtype} with casting={self.casting!r}"
+                )
+            self._programs[key] = program
+        return program
+
+    def _program_for(self, call: Call) -> Program:
+        inputs = [Input(layout.dtype, len(layout.shape)) for layout in map(_layout, call.arrays)]
+        for position, constant in enumerate(call.constants):
+            inputs[position] = constant or inputs[position]
+        out = None if call.out is None else Input(_layout(call.out).dtype, call.out.ndim)
+        return self.program(call.framework.promotion, tuple(inputs), out)
 
     def check(self, call: Call) -> Problem:
-        inputs = [_layout(array) for array in call.arrays]
-        out = None if call.out is None else _layout(call.out)
-        typed = tuple([(layout.dtype, len(layout.shape)) for layout in inputs])
-        key = (call.framework, typed, out and (out.dtype, len(out.shape)))
-        if (program := self._programs.get(key)) is None:
-            program = self._programs[key] = self._program(call.framework, typed, out)
+        program, inputs = self._program_for(call), list(map(_layout, call.arrays))
         dimensions = infer_dimensions(program, [layout.shape for layout in inputs])
-        (node,) = program.results
-        shape, dtype = dimensions.shape(node), program.nodes[node].dtype
-        if out is None:
-            out = layouts.dense(
-                dtype, shape, layouts.axis_order(self.order, node, dimensions, inputs)
-            )
+        if call.out is not None:
+            out = _layout(call.out)
+            check_out_shape(out.shape, dimensions.shape(program.results[0]))
+            if layouts.repeats_elements(out):
+                raise ArgumentError(
+                    f"elements to be written share memory (the strides are {out.strides} bytes)"
+                )
+            return Problem(program, dimensions, [*inputs, out])
+        results = []
+        for node in program.results:
+            shape, dtype = dimensions.shape(node), program.nodes[node].dtype
             require_memory(
                 prod(shape) * dtype.size, f"the result, of shape {shape} and type {dtype},"
             )
-        elif out.shape != shape:
-            raise ShapeError(f"out has shape {out.shape}, but the result has shape {shape}")
-        elif layouts.repeats_elements(out):
-            raise ArgumentError(
-                f"elements of out share memory (its strides are {out.strides} bytes)"
-            )
-        return Problem(program, dimensions, [*inputs, out])
-
-    def _program(
-        self, framework: Framework, typed: Sequence[tuple[DType, int]], out: Layout | None
-    ) -> Program:
-        # As in NumPy, a wider `out` widens the arithmetic too.
-        voters = [*typed, (out.dtype, len(out.shape))] if out else typed
-        dtype = self.dtype or (framework.promote(voters, ()) if voters else dtypes.FLOAT64)
-        program = self.make_program(tuple(Input(*pair) for pair in typed), dtype)
-        # A framework's own promotion is always allowed, even where NumPy would not call it safe.
-        promoted = self.dtype is None and self.casting not in ("no", "equiv")
-        casts = [] if promoted else [(f"operand {n}", t, dtype) for n, (t, _) in enumerate(typed)]
-        for subject, source, into in casts + ([("the result", dtype, out.dtype)] if out else []):
-            if not dtypes.can_cast(source, into, self.casting):
-                raise DTypeError(
-                    f"{subject} cannot be cast from {source} to {into} with casting={self.casting!r}"
+            results.append(
+                layouts.dense(
+                    dtype, shape, layouts.axis_order(self.order, node, dimensions, inputs)
                 )
-        return program
-
-    def recipe(self, problem: Problem) -> tuple[Recipe, list[int]]:
-        target = self.target or host.find_target()
-        settings = Settings(target, pool.get_num_threads(), self.schedule, self.memory_limit)
-        with jit.lock:
-            return specialiser(problem.program, settings).choose(
-                problem.dimensions, problem.layouts
             )
+        return Problem(program, dimensions, inputs + results)
 
     def _record(self, call: Call, problem: Problem) -> Record:
-        recipe, values = self.recipe(problem)
-        executable = recipe.executable()
-        needs, sizes, scratch = executable.requirements, list(values), 0
-        for slot in needs.slots:
-            sizes.append(scratch)
-            scratch += round_up(max(evaluate(size, values) for size in slot), CACHE_LINE)
-        sizes.append(scratch)
-        scratch += needs.local_bytes * needs.threads
-        require_memory(scratch, "the scratch space for intermediates")
-
-        long = prod(problem.dimensions.extents) > LONG_CALL_STEPS
-        if long:
-            pool.the_pool().grow(needs.threads)
-        new = problem.layouts[-1] if call.out is None else None
-        spans = (
-            [] if new else [bound for layout in problem.layouts for bound in layouts.span(layout)]
-        )
-        header = make_header(executable.entry, sizes, scratch, 1, spans, long=long)
-        finish = call.framework.finisher(new) if new else None
-        record = Record(header, call.framework.preparer(new), finish, (self, executable))
-        key = launcher().key(self._token(call.framework), call.arrays, call.out)
+        framework, results = call.framework, problem.layouts[len(call.arrays) :]
+        prepare = finish = None
+        if call.out is None:
+            prepare, finish = (
+                _joined(list(map(framework.allocator, results))),
+                _each(list(map(framework.finisher, results))),
+            )
+        binding = bind(problem, self.options)
+        header = make_header(binding, len(results), () if call.out is None else _spans(problem))
+        record = Record(header, framework.guarded(prepare), finish, (self, binding))
+        key = launcher().key(self.token(framework, call.constants), call.arrays, call.out)
         assert key is not None
         remember(key, record)
         return record
 
-    def _write_through_temporary(self, call: Call, problem: Problem) -> None:
-        """For an `out` that overlaps an operand, or has the other byte order."""
-        dtype = problem.program.nodes[-1].dtype
-        result = _with_dtype(self, dtype)(call.arrays)
-        if _is_native(call.out):
-            COPY((result,), call.out)
-        else:
-            COPY((result,), call.out.view(call.out.dtype.newbyteorder()))
-            call.out.byteswap(inplace=True)
+
+def read_operands(operands: Sequence[Any], out: Any, kinds: Sequence[Framework]) -> Call:
+    """`kinds` are the frameworks of the operands, and then of `out`."""
+    known = [constants.constant_input(x) if constants.is_constant(x) else None for x in operands]
+    arrays = [
+        constants.constant_array(operand)
+        if constant
+        else kind.readable(operand, f"operand {position}")
+        for position, (operand, kind, constant) in enumerate(
+            zip(operands, kinds, known, strict=False)
+        )
+    ]
+    target = None if out is None else kinds[-1].writable(out)
+    return Call(common_framework(kinds), tuple(arrays), target, tuple(known) if any(known) else ())
 
 
-COPY = Site(lambda inputs, _: copy_program(inputs[0].dtype, inputs[0].rank), casting="unsafe")
+def check_out_shape(shape: Sequence[int], wanted: Sequence[int]) -> None:
+    if tuple(shape) != tuple(wanted):
+        raise ShapeError(f"out has shape {tuple(shape)}, but the result has shape {tuple(wanted)}")
 
 
-@lru_cache(maxsize=256)
-def _with_dtype(site: Site, dtype: DType) -> Site:
-    return replace(site, dtype=dtype, casting="unsafe")
+@lru_cache(maxsize=2048)
+def site_of(program: Program) -> Site:
+    return Site(program, casting="unsafe")
+
+
+def results_of(program: Program, outcome: Any) -> tuple[Any, ...]:
+    """What a call gave, as a tuple even if there is one result."""
+    return (outcome,) if len(program.results) == 1 else tuple(outcome)
+
+
+def run_on_views(program: Program, views: Sequence[RawView]) -> tuple[RawView, ...]:
+    return results_of(
+        program, site_of(program).execute(Call(RAW_VIEWS, tuple(map(host.as_ndarray, views))))
+    )
+
+
+COPY = Site(lambda graph, _: graph.inputs, casting="unsafe")
+ASSIGN = replace(COPY, differentiates_writes=True)
+
+
+def _write_through_temporary(program: Program, call: Call) -> None:
+    """For an `out` that overlaps an operand, or has the other byte order."""
+    result = host.as_ndarray(site_of(program).execute(Call(RAW_VIEWS, call.arrays)))
+    if _is_native(call.out):
+        COPY.execute(Call(RAW_VIEWS, (result,), call.out))
+    else:
+        COPY.execute(Call(RAW_VIEWS, (result,), call.out.view(call.out.dtype.newbyteorder())))
+        call.out.byteswap(inplace=True)
+
+
+def _spans(problem: Problem) -> list[int]:
+    """For each argument, the bytes that it uses, and whether it may be the very same as `out`."""
+    program, (*inputs, out) = problem.program, problem.layouts
+    root = program.nodes[program.results[0]]
+    # An element that is read only to make the result's element in the same place can be replaced by it.
+    others = {
+        operand
+        for n in program.needed
+        if program.nodes[n] is not root
+        for operand in program.nodes[n].operands
+    }
+    words = []
+    for position, layout in enumerate(inputs):
+        is_replaceable = isinstance(root, Pointwise) and position not in others and layout == out
+        words += [
+            *(layouts.span(layout) if position in program.needed else (1 << 62, -1 << 62)),
+            is_replaceable,
+        ]
+    return [*words, *layouts.span(out), False]
+
+
+def _joined(allocators: Sequence[Callable[..., Any]]) -> Callable[[Any, Any], Any]:
+    return (
+        allocators[0] if len(allocators) == 1 else lambda *_: tuple([make() for make in allocators])
+    )
+
+
+def _each(finishers: Sequence[Callable[[Any], Any] | None]) -> Callable[[Any], Any] | None:
+    if len(finishers) == 1 or not any(finishers):
+        return finishers[0]
+    return lambda results: tuple(
+        [f(r) if f else r for f, r in zip(finishers, results, strict=True)]
+    )
 
 
 def _is_native(array: Any) -> bool:
@@ -204,17 +252,3 @@ def _is_native(array: Any) -> bool:
 
 def _layout(array: Any) -> Layout:
     return framework_of(array).layout(array)
-
-
-def _as_array(number: complex, dtype: DType) -> Any:
-    try:
-        return np.array(number, dtype.numpy)
-    except OverflowError:
-        raise ArgumentError(f"the number {number} does not fit in {dtype}; pass dtype=") from None
-
-
-def require_memory(size: int, subject: str) -> None:
-    if size > host.memory_bytes():
-        raise AllocationError(
-            f"{subject} needs {size:,} bytes, and this machine has {host.memory_bytes():,}"
-        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from math import log2
 from typing import NamedTuple
@@ -11,8 +11,8 @@ from typing import NamedTuple
 from einfuse.planning.signature import Layout, Signature, make_signature
 from einfuse.planning.sizes import evaluate
 from einfuse.planning.target import Settings
+from einfuse.program.dimensions import Dimensions
 from einfuse.program.graph import Program
-from einfuse.program.shapes import Dimensions
 from einfuse.runtime.kernels import Executable, Recipe
 
 SMALL_EXTENT = 16
@@ -56,7 +56,7 @@ class Specialiser:
         for planned, variable, recipe in self.variants:
             if planned.axes == dimensions.axes and _is_near(planned, dimensions, variable):
                 signature, values = signature_for(variable)
-                if signature == recipe.signature and _admits(recipe.executable(), values):
+                if signature == recipe.signature and self._admits(recipe.executable(), values):
                     return recipe, values
 
         variable = self._variable(dimensions)
@@ -65,6 +65,15 @@ class Specialiser:
         variant = Variant(dimensions, variable, recipe)
         self.variants = [*self.variants[1 - MAX_VARIANTS :], variant]
         return recipe, values
+
+    def _admits(self, executable: Executable, values: Sequence[int]) -> bool:
+        needs, value, limit = (
+            executable.requirements,
+            partial(evaluate, values=values),
+            self.settings.memory_limit,
+        )
+        fits = limit is None or needs.offsets(value)[-1] <= limit
+        return fits and all(low <= value(size) <= high for size, low, high in needs.ranges)
 
     def _variable(self, dimensions: Dimensions) -> frozenset[int]:
         extents, earlier = dimensions.extents, self.variants
@@ -88,7 +97,7 @@ class Specialiser:
                     opens = (alone and (d in leading or is_tiny)) or len(earlier) >= 2 * PATIENCE
                 if opens and extents[d] > 1:
                     variable = variable | {d}
-        return frozenset(variable)
+        return frozenset(variable - dimensions.fixed)
 
 
 @lru_cache(maxsize=1024)
@@ -107,8 +116,3 @@ def _is_near(one: Dimensions, other: Dimensions, variable: frozenset[int]) -> bo
     cap = HUGE_BATCH if len(variable) == 1 else max(*planned, *actual)
     distance = sum(abs(log2(min(planned[d], cap) / min(actual[d], cap))) for d in variable)
     return distance <= log2(REPLAN_FACTOR)
-
-
-def _admits(executable: Executable, values: Sequence[int]) -> bool:
-    ranges = executable.requirements.ranges
-    return all(low <= evaluate(size, values) <= high for size, low, high in ranges)

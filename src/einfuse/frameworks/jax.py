@@ -1,4 +1,4 @@
-"""JAX arrays."""
+"""JAX arrays. Concrete ones are read where they lie; traced ones go through a primitive."""
 
 from __future__ import annotations
 
@@ -6,33 +6,179 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from einfuse import dtypes
 from einfuse.dtypes import DType
-from einfuse.errors import GradientError, OperandError
-from einfuse.execute.frameworks import FOREIGN_RANK, Exporters, Number
+from einfuse.errors import DeviceError, DTypeError, GradientError, OperandError
+from einfuse.execute import constants
+from einfuse.execute.frameworks import FOREIGN_RANK, Framework, framework_of
+from einfuse.execute.site import Call, Site, results_of, site_of
+from einfuse.frameworks.xla import call_kernel
 from einfuse.planning.signature import Layout
+from einfuse.program.batching import batched_program
+from einfuse.program.derivative import backward_program, tangent_program
+from einfuse.program.graph import Input, Program
+from einfuse.program.shapes import infer_shapes
 
 
-class Jax(Exporters):
+class JaxPromotion(dtypes.Promotion):
+    def common(self, arrays: Sequence[tuple[DType, int]], numbers: Sequence[complex]) -> DType:
+        known = [jax.dtypes.canonicalize_dtype(dtype.numpy) for dtype, _ in arrays]
+        return dtypes.named(dtypes.numpy_name(jnp.result_type(*known, *numbers)), "the result")
+
+    def inexact(self, dtype: DType) -> DType:
+        return dtype if dtype.is_inexact else dtypes.FLOAT64 if dtype.size == 8 else dtypes.FLOAT32
+
+    def of_sum(self, dtype: DType) -> DType:
+        return self.common([(super().of_sum(dtype), 1)], ())
+
+
+class Jax(Framework):
     name = "JAX"
     rank = FOREIGN_RANK
+    is_native = False
+    _promotions = (JaxPromotion(), JaxPromotion())
+
+    @property
+    def promotion(self) -> dtypes.Promotion:
+        # Programs are remembered by promotion, and 64-bit mode is part of it.
+        return self._promotions[bool(jax.config.read("jax_enable_x64"))]
+
+    def intercept(self, site: Site, operands: Sequence[Any], out: Any) -> Any:
+        if out is not None:
+            return None
+        is_traced = any(isinstance(operand, jax.core.Tracer) for operand in operands)
+        values = [_as_array(x, f"operand {n}") for n, x in enumerate(operands)]
+        values = list(map(jnp.asarray, values)) if is_traced else values
+        inputs = tuple(
+            [
+                constants.constant_input(x)
+                if constants.is_constant(x)
+                else framework_of(value).describe(value, f"operand {n}")
+                for n, (x, value) in enumerate(zip(operands, values, strict=True))
+            ]
+        )
+        program = site.program(self.promotion, inputs)
+        constants.check_integers(program, tuple(operands))
+        results = (
+            primitive.bind(*values, program=program)
+            if is_traced
+            else _run_now(*values, program=program)
+        )
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def describe(self, operand: Any, subject: str) -> Input:
+        return Input(
+            dtypes.named(str(operand.dtype), subject),
+            operand.ndim,
+            weak=jax.typeof(operand).weak_type,
+        )
 
     def readable(self, operand: Any, subject: str) -> Any:
         if isinstance(operand, jax.core.Tracer):
-            raise GradientError(f"{subject} is being traced by JAX, and einfuse needs its values")
-        return super().readable(operand, subject)
+            raise GradientError(
+                f"{subject} is being traced by JAX, so the result must be a JAX array"
+            )
+        if operand.is_deleted():
+            raise OperandError(f"{subject} has been deleted or donated")
+        if foreign := [device for device in operand.devices() if device.platform != "cpu"]:
+            raise DeviceError(f"{subject} is on {foreign[0]}, and einfuse computes on the CPU")
+        return super().readable(np.asarray(operand), subject)
 
     def writable(self, out: Any) -> Any:
-        raise OperandError("out cannot be a JAX array, because those never change")
-
-    def promote(self, arrays: Sequence[tuple[DType, int]], numbers: Sequence[Number]) -> DType:
-        common = jax.numpy.result_type(*(dtype.numpy for dtype, _ in arrays), *numbers)
-        return dtypes.named(dtypes.numpy_name(common), "the result")
+        raise OperandError("a JAX array cannot be written, because those never change")
 
     def finisher(self, result: Layout) -> Callable[[Any], Any]:
+        _require_representable(result.dtype)
         cpu = jax.devices("cpu")[0]
         return lambda array: jax.device_put(array, cpu, may_alias=True)
 
 
+def _as_array(operand: Any, subject: str) -> Any:
+    if constants.is_constant(operand):
+        return constants.constant_array(operand)
+    return (
+        operand
+        if isinstance(operand, jax.Array)
+        else framework_of(operand).readable(operand, subject)
+    )
+
+
+def _require_representable(dtype: DType) -> None:
+    if jax.dtypes.canonicalize_dtype(dtype.numpy) != dtype.numpy:
+        raise DTypeError(f"JAX would narrow a {dtype} result; turn on jax_enable_x64")
+
+
 FRAMEWORK = Jax()
+primitive = Primitive("einfuse")
+primitive.multiple_results = True
+
+
+@primitive.def_impl
+def _run_now(*operands: Any, program: Program) -> Sequence[Any]:
+    arrays = tuple([framework_of(x).readable(x, f"operand {n}") for n, x in enumerate(operands)])
+    return results_of(program, site_of(program).execute(Call(FRAMEWORK, arrays)))
+
+
+@primitive.def_abstract_eval
+def _abstract(*operands: Any, program: Program) -> list[Any]:
+    shapes = infer_shapes(program, [operand.shape for operand in operands])
+    for result in program.results:
+        _require_representable(program.nodes[result].dtype)
+    return [jax.core.ShapedArray(shapes[n], program.nodes[n].dtype.numpy) for n in program.results]
+
+
+def _push_forward(
+    primals: Sequence[Any], tangents: Sequence[Any], *, program: Program
+) -> tuple[Any, Any]:
+    results = primitive.bind(*primals, program=program)
+    given = tuple(
+        not isinstance(t, ad.Zero) and node.dtype.is_inexact
+        for t, node in zip(tangents, program.inputs, strict=True)
+    )
+    linear = tangent_program(program, given)
+    seeds = [tangent for tangent, has in zip(tangents, given, strict=True) if has]
+    found = iter(primitive.bind(*primals, *seeds, program=linear) if linear.results else ())
+    return results, [
+        next(found)
+        if program.nodes[n].dtype.is_inexact
+        else ad.Zero(jax.typeof(result).to_tangent_aval())
+        for n, result in zip(program.results, results, strict=True)
+    ]
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, program: Program) -> list[Any]:
+    """JAX transposes without conjugating, where our backward pass conjugates."""
+    wanted, given = (
+        tuple(map(ad.is_undefined_primal, operands)),
+        tuple(not isinstance(c, ad.Zero) for c in cotangents),
+    )
+    # The Program is linear in the unknown operands, so only their shapes are used.
+    known = [
+        jnp.zeros(x.aval.shape, x.aval.dtype) if has else x
+        for x, has in zip(operands, wanted, strict=True)
+    ]
+    seeds = [jnp.conj(cotangent) for cotangent, has in zip(cotangents, given, strict=True) if has]
+    shares = iter(primitive.bind(*known, *seeds, program=backward_program(program, wanted, given)))
+    return [jnp.conj(next(shares)) if has else None for has in wanted]
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[Any], *, program: Program) -> tuple[Any, Any]:
+    moved = [
+        x if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(operands, axes, strict=True)
+    ]
+    mapped = batched_program(program, tuple(axis is not None for axis in axes))
+    return primitive.bind(*moved, program=mapped), [0] * len(program.results)
+
+
+ad.primitive_jvps[primitive] = _push_forward
+ad.primitive_transposes[primitive] = _transpose
+batching.primitive_batchers[primitive] = _batch
+mlir.register_lowering(
+    primitive, mlir.lower_fun(call_kernel, multiple_results=True), platform="cpu"
+)

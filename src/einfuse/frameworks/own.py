@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from einfuse.execute.frameworks import FOREIGN_RANK, Exporters
+from einfuse import autograd, dtypes
+from einfuse.autograd import Tracked
+from einfuse.execute import constants
+from einfuse.execute.frameworks import FOREIGN_RANK, Exporters, describe_all, framework_of, on_host
+from einfuse.execute.site import COPY, Site, check_out_shape
 from einfuse.memory import host
+from einfuse.memory.borrow import borrow
 from einfuse.planning.signature import Layout
+from einfuse.program.graph import Input
 from einfuse.tensor import Tensor
 
 
@@ -15,11 +21,58 @@ class Own(Exporters):
     name = "einfuse"
     rank = FOREIGN_RANK + 1
 
+    def intercept(self, site: Site, operands: Sequence[Any], out: Any) -> Any:
+        tensors = [x for x in (*operands, out) if isinstance(x, Tensor)]
+        if not autograd.is_recording.get() or not any([tensor._history() for tensor in tensors]):
+            return None
+        tracked = [_track(operand, f"operand {n}", out) for n, operand in enumerate(operands)]
+        inputs = tuple(
+            [
+                constants.constant_input(x)
+                if constants.is_constant(x)
+                else Input(view.dtype, len(view.shape))
+                for x, (view, _, _) in zip(operands, tracked, strict=True)
+            ]
+        )
+        program = site.program(
+            dtypes.NUMPY, inputs, None if out is None else describe_all([out])[0]
+        )
+        constants.check_integers(program, tuple(operands))
+        results = [Tensor._of(result) for result in autograd.run(program, tracked)]
+        if out is None:
+            return results[0] if len(results) == 1 else tuple(results)
+        if isinstance(out, Tensor):
+            check_out_shape(out.shape, results[0].shape)
+            return out.copy_(results[0])
+        return COPY((results[0]._values_for_numpy(),), out)
+
+    def is_recording(self) -> bool:
+        return autograd.is_recording.get()
+
+    def describe(self, operand: Tensor, subject: str) -> Input:
+        return Input(dtypes.named(operand._view.dtype.name, subject), operand.ndim)
+
+    def readable(self, operand: Tensor, subject: str) -> Any:
+        dtypes.named(operand._view.dtype.name, subject)
+        return on_host(operand._view, subject)
+
     def note_write(self, out: Tensor) -> None:
         out._view.storage.note_write()
 
     def finisher(self, result: Layout) -> Callable[[Any], Tensor]:
-        return lambda array: Tensor(host.adopt(array))
+        return lambda array: Tensor._over(host.adopt(array))
+
+
+def _track(operand: Any, subject: str, out: Any) -> Tracked:
+    if isinstance(operand, Tensor):
+        FRAMEWORK.describe(operand, subject)
+        # What is about to be overwritten has to be saved as a copy.
+        survives = not isinstance(out, Tensor) or out._view.storage is not operand._view.storage
+        return Tracked(operand._view, operand._history(), survives)
+    if constants.is_constant(operand):
+        return Tracked(borrow(constants.constant_array(operand)))
+    view = borrow(framework_of(operand).readable(operand, subject))
+    return Tracked(view, None, view.storage.witness is not None)
 
 
 FRAMEWORK = Own()

@@ -3,168 +3,158 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
-from math import prod
 from typing import Any
 
+import numpy as np
 import torch
-from torch.autograd import forward_ad
 
-from einfuse import dtypes
-from einfuse.dtypes import DType
-from einfuse.errors import (
-    ArgumentError,
-    DeviceError,
-    DTypeError,
-    GradientError,
-    OperandError,
-    ReadOnlyError,
-)
-from einfuse.execute import launcher
-from einfuse.execute.frameworks import FOREIGN_RANK, Framework, Number
-from einfuse.memory import dlpack, ndarray
-from einfuse.memory.allocator import RECYCLED_FROM_BYTES
-from einfuse.planning.signature import Layout
-from einfuse.runtime.support import words
+from einfuse.errors import ArgumentError, GradientError, ReadOnlyError
+from einfuse.execute import constants
+from einfuse.execute.frameworks import FOREIGN_RANK, describe_all, framework_of
+from einfuse.execute.site import COPY, Site, check_out_shape
+from einfuse.frameworks import torch_graph
+from einfuse.frameworks.torch_graph import is_opaque, is_watched, needs_gradient
+from einfuse.frameworks.torch_kernels import PLAIN_TYPES, TorchKernels, has_its_memory
+from einfuse.memory.borrow import borrow
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-
-_transforms_active = torch._C._are_functorch_transforms_active
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_tracing = torch._C._is_tracing
+_is_autocasting = torch._C._is_any_autocast_enabled
 
 
-def _is_watched() -> bool:
-    """Whether torch is recording operations in some way that reading memory would get around."""
-    return _transforms_active() or _dispatch_modes() > 0 or _is_tracing()
-
-
-def _needs_gradient(tensor: torch.Tensor) -> bool:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
-
-
-def _are_plain(operands: Sequence[Any]) -> bool:
-    """Whether the tensors among these mean just what their memory holds."""
-    if _is_watched():
-        return False
-    for operand in operands:
-        if type(operand) in _PLAIN_TYPES and (
-            _needs_gradient(operand) or operand.is_neg() or operand.is_conj()
-        ):
-            return False
-    return True
-
-
-def _our_type(dtype: torch.dtype, subject: str) -> DType:
-    return dtypes.named(str(dtype).removeprefix("torch."), subject)
-
-
-class Torch(Framework):
-    name = "torch"
+class Torch(TorchKernels):
     rank = FOREIGN_RANK
+    is_native = True
+
+    def intercept(self, site: Site, operands: Sequence[Any], out: Any) -> Any:
+        tensors = [x for x in (*operands, out) if isinstance(x, torch.Tensor)]
+        differentiates = any(map(needs_gradient, tensors))
+        if not (
+            differentiates or is_watched() or _is_autocasting() or any(map(is_opaque, tensors))
+        ):
+            return None
+        if out is not None and differentiates and not site.differentiates_writes:
+            raise GradientError(
+                "out= cannot be used while a gradient is needed, as in torch's own functions"
+            )
+        values = [_as_tensor(operand, f"operand {n}") for n, operand in enumerate(operands)]
+        if site.autocasts and out is None and torch.is_autocast_enabled("cpu"):
+            values = [
+                x if constants.is_constant(x) else _autocast(v)
+                for x, v in zip(operands, values, strict=True)
+            ]
+            operands, values = values, [_as_tensor(value, "") for value in values]
+        inputs = tuple(
+            [
+                constants.constant_input(x)
+                if constants.is_constant(x)
+                else self.describe(value, f"operand {n}")
+                for n, (x, value) in enumerate(zip(operands, values, strict=True))
+            ]
+        )
+        program = site.program(
+            self.promotion, inputs, None if out is None else describe_all([out])[0]
+        )
+        constants.check_integers(program, tuple(operands))
+        if out is not None and differentiates:
+            # It is about to be overwritten, and the gradient may need it as it is.
+            values = [value.clone() if value is out else value for value in values]
+        results = torch_graph.run(program, values)
+        if out is None:
+            return results if len(results) > 1 else _in_order(results[0], site.order)
+        check_out_shape(out.shape, results[0].shape)
+        return (
+            out.copy_(results[0])
+            if isinstance(out, torch.Tensor)
+            else COPY((np.asarray(self.readable(results[0], "the result")),), out)
+        )
+
+    def is_recording(self) -> bool:
+        return torch.is_grad_enabled()
 
     def readable(self, operand: torch.Tensor, subject: str) -> torch.Tensor:
-        return self._checked(operand, subject).resolve_conj().resolve_neg()
+        if is_watched() or is_opaque(operand) or needs_gradient(operand):
+            raise GradientError(
+                f"{subject} is on torch's graph, which a result that is not a torch tensor would lose; "
+                "use torch tensors throughout, or detach() it"
+            )
+        return super().readable(operand, subject)
 
     def writable(self, out: torch.Tensor) -> torch.Tensor:
         if out.is_conj() or out.is_neg():
             raise ArgumentError(
                 "out is a lazily conjugated or negated view, which cannot be written"
             )
-        if out.is_inference() and not torch.is_inference_mode_enabled():
+        if _is_frozen(out):
             raise ReadOnlyError(
                 "out is an inference tensor, so it is read-only outside inference_mode"
             )
-        return self._checked(out, "out")
+        return self.readable(out, "out")
 
     def note_write(self, out: torch.Tensor) -> None:
         torch.autograd.graph.increment_version(out)
 
-    def _checked(self, tensor: torch.Tensor, subject: str) -> torch.Tensor:
-        if _is_watched() or _needs_gradient(tensor):
-            raise GradientError(
-                f"{subject} needs a gradient, or is being traced, and einfuse cannot differentiate "
-                "it; detach() it, or call under torch.no_grad()"
-            )
-        if tensor.device.type != "cpu":
-            raise DeviceError(f"{subject} is on {tensor.device}, and einfuse runs on the CPU")
-        if tensor.layout != torch.strided or tensor.is_nested:
-            raise OperandError(f"{subject} is not a dense tensor; call .to_dense() on it")
-        _our_type(tensor.dtype, subject)
-        if tensor.numel() and not tensor.data_ptr():
-            raise OperandError(f"{subject} is a {type(tensor).__name__} with no memory of its own")
-        return tensor if type(tensor) in _PLAIN_TYPES else tensor.as_subclass(torch.Tensor)
+    def guarded(self, prepare: Callable[[Any, Any], Any] | None) -> Callable[[Any, Any], Any]:
+        if prepare is not None:
+            return lambda operands, _: prepare() if _are_plain(operands) else None  # type: ignore[call-arg]
+        return _prepare_out
 
-    def layout(self, array: torch.Tensor) -> Layout:
-        dtype = _our_type(array.dtype, "the tensor")
-        return Layout(dtype, tuple(array.shape), tuple([n * dtype.size for n in array.stride()]))
 
-    def promote(self, arrays: Sequence[tuple[DType, int]], numbers: Sequence[Number]) -> DType:
-        if len({dtype for dtype, _ in arrays}) == 1 and not numbers:
-            return arrays[0][0]
-        # Tensors with axes outrank those without, which outrank numbers.
-        samples: list[Any] = []
-        try:
-            for shape in ((1,), ()):
-                found = [
-                    getattr(torch, dtype.name)
-                    for dtype, rank in arrays
-                    if min(rank, 1) == len(shape)
-                ]
-                if found:
-                    samples.append(
-                        torch.empty(shape, dtype=reduce(torch.promote_types, found), device="meta")
-                    )
-            common = samples[0]
-            for other in (*samples[1:], *numbers):
-                common = common.to(torch.result_type(common, other))
-        except RuntimeError as error:
-            raise DTypeError(
-                f"torch has no common type for these operands; pass dtype= ({error})"
-            ) from None
-        return _our_type(common.dtype, "the result")
+def _is_frozen(tensor: torch.Tensor) -> bool:
+    return tensor.is_inference() and not torch.is_inference_mode_enabled()
 
-    def preparer(self, result: Layout | None) -> Callable[[Any, Any], Any]:
-        if result is None:
-            return _prepare_out
-        shape, dtype = result.shape, getattr(torch, result.dtype.name)
-        strides = tuple(stride // result.dtype.size for stride in result.strides)
-        empty, cpu = torch.empty_strided, torch.device("cpu")
 
-        if (size := prod(shape) * result.dtype.size) >= RECYCLED_FROM_BYTES:
-            # torch would map a block this large afresh each time, and fault it in page by page.
-            raw = ndarray.allocator(Layout(dtypes.UNSIGNED[1], (size,), (1,)))
-
-            def prepare_large(operands: Sequence[Any], _: None) -> torch.Tensor | None:
-                if not _are_plain(operands):
-                    return None
-                storage = torch.from_numpy(raw()).untyped_storage()
-                return empty((0,), (1,), dtype=dtype, device=cpu).set_(storage, 0, shape, strides)
-
-            return prepare_large
-
-        def prepare(operands: Sequence[Any], _: None) -> torch.Tensor | None:
-            return empty(shape, strides, dtype=dtype, device=cpu) if _are_plain(operands) else None
-
-        return prepare
-
-    def finisher(self, result: Layout) -> None:
-        return None
+def _are_plain(operands: Sequence[Any]) -> bool:
+    """Whether the tensors among these mean just what their memory holds."""
+    if is_watched() or _is_autocasting():
+        return False
+    for x in operands:
+        # The launcher sees that a storage has been freed only if the tensor starts where it did.
+        if type(x) in PLAIN_TYPES and (
+            needs_gradient(x)
+            or x.is_neg()
+            or x.is_conj()
+            or (x.storage_offset() and not has_its_memory(x))
+        ):
+            return False
+    return True
 
 
 def _prepare_out(operands: Sequence[Any], out: Any) -> Any:
-    if not _are_plain((*operands, out)):
+    if not _are_plain((*operands, out)) or (isinstance(out, torch.Tensor) and _is_frozen(out)):
         return None
     if isinstance(out, torch.Tensor):
-        if out.is_inference() and not torch.is_inference_mode_enabled():
-            return None
         torch.autograd.graph.increment_version(out)
     return out
 
 
-FRAMEWORK = Torch()
+def _as_tensor(operand: Any, subject: str) -> torch.Tensor:
+    """Other arrays are copied, because torch could not tell if they changed before the backward pass."""
+    if isinstance(operand, torch.Tensor):
+        return operand
+    is_constant = constants.is_constant(operand)
+    array = (
+        constants.constant_array(operand)
+        if is_constant
+        else framework_of(operand).readable(operand, subject)
+    )
+    dtype = getattr(torch, borrow(array).dtype.name)
+    if array.size and not any(array.strides):
+        return torch.full((), array.flat[0].item(), dtype=dtype, device="cpu").expand(array.shape)
+    copy = np.array(array, order="C")
+    return (
+        torch.from_numpy(copy.view(np.int16)).view(dtype)
+        if dtype == torch.bfloat16
+        else torch.from_numpy(copy)
+    )
 
-_lend = words(dlpack.table_function(torch.Tensor, dlpack.LEND_SLOT))
-launcher.exporters.update(dict.fromkeys(_PLAIN_TYPES, _lend))
+
+def _autocast(tensor: torch.Tensor) -> torch.Tensor:
+    is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(torch.get_autocast_dtype("cpu")) if is_eligible else tensor
+
+
+def _in_order(result: torch.Tensor, order: str) -> torch.Tensor:
+    backwards = list(range(result.ndim))[::-1]
+    return result.permute(backwards).contiguous().permute(backwards) if order == "F" else result
+
+
+FRAMEWORK = Torch()

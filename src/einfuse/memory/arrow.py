@@ -13,6 +13,8 @@ from einfuse.memory.view import RawView
 
 def borrow(array: Any, copy: bool | None) -> RawView:
     """An array of numbers, of fixed-size lists or of tensors, in one chunk or, by copying, in many."""
+    if hasattr(array, "columns"):
+        raise ExchangeError("an Arrow table is not one array; borrow its columns one by one")
     if array.null_count:
         raise ExchangeError(
             f"the Arrow array has {array.null_count} nulls; use fill_null or drop_null"

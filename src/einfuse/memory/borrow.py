@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from einfuse.dtypes import DType
-from einfuse.errors import CopyError, ExchangeError, OperandError
+from einfuse.errors import CopyError, EinfuseError, ExchangeError, OperandError
 from einfuse.memory import cuda_interface, dlpack, host, pointer
 from einfuse.memory.view import RawView
 
@@ -18,6 +18,7 @@ Borrower = Callable[[Any, bool | None], RawView]
 
 _LIBRARIES = {
     ("torch", "Tensor"): "einfuse.memory.torch",
+    ("pyarrow.lib", "_Tabular"): "einfuse.memory.arrow",
     ("pyarrow.lib", "Array"): "einfuse.memory.arrow",
     ("pyarrow.lib", "ChunkedArray"): "einfuse.memory.arrow",
 }
@@ -30,6 +31,8 @@ borrowers: dict[type, Borrower] = {np.ndarray: host.borrow_array}
 def borrow(lender: Any, copy: bool | None = None, dtype: DType | None = None) -> RawView:
     """Share the lender's memory if at all possible. `dtype` guides the reading of a sequence."""
     kind = type(lender)
+    if type(view := getattr(lender, "_view", None)) is RawView:
+        return view
     for base in kind.__mro__ if kind not in borrowers else ():
         if module := _LIBRARIES.get((base.__module__, base.__name__)):
             borrower: Borrower = import_module(module).borrow
@@ -90,7 +93,9 @@ def _exported_array(lender: Any) -> Any:
             return np.asarray(buffer)
         if (interface := getattr(lender, "__array_interface__", None)) is not None:
             return host.from_interface(lender, interface)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
+        if isinstance(error, EinfuseError):
+            raise
         raise ExchangeError(
             f"this {type(lender).__name__} cannot be read as an array: {error}"
         ) from None

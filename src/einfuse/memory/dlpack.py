@@ -72,6 +72,10 @@ def borrow(producer: Any, copy: bool | None) -> RawView:
 
 
 def _ask(producer: Any, copy: bool | None) -> RawView:
+    if not hasattr(producer, "__dlpack_device__"):
+        raise ExchangeError(
+            f"this {type(producer).__name__} has no __dlpack_device__, which DLPack needs"
+        )
     on_host = from_dlpack_device(*producer.__dlpack_device__()) == CPU
     # Always named, because some producers do not synchronise by default.
     stream = None if on_host else cuda.LEGACY_STREAM
@@ -81,7 +85,7 @@ def _ask(producer: Any, copy: bool | None) -> RawView:
             capsule = producer.__dlpack__(stream=stream, max_version=VERSION, **sharing)
         except TypeError:
             capsule = producer.__dlpack__(stream=stream)
-    except BufferError as error:
+    except (BufferError, RuntimeError) as error:
         raise ExchangeError(
             f"this {type(producer).__name__} cannot lend its memory: {error}"
         ) from error

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import mmap
 import sys
+from contextlib import suppress
 from numbers import Number
 from types import SimpleNamespace
 from typing import Any
@@ -18,6 +18,7 @@ from einfuse.memory.devices import CPU
 from einfuse.memory.storage import Storage
 from einfuse.memory.view import RawView
 from einfuse.planning.signature import Layout
+from einfuse.program.notation import MAX_RANK
 from einfuse.runtime.support import words
 
 _native_types: dict[np.dtype[Any], dtypes.DType] = {}
@@ -55,10 +56,15 @@ def borrow_array(array: NDArray[Any], copy: bool | None) -> RawView:
 
 def _hold(array: NDArray[Any]) -> object:
     """NumPy does not stop a map being closed, or a bytearray grown, under an array. An export does."""
-    root: object = array
-    while isinstance(root, np.ndarray):
-        root = root.base
-    return (array, memoryview(root)) if isinstance(root, mmap.mmap | bytearray) else array
+    root: Any = array
+    while (
+        inner := root.obj if type(root) is memoryview else getattr(root, "base", None)
+    ) is not None:
+        root = inner
+    if not isinstance(root, np.ndarray):
+        with suppress(TypeError):
+            return array, memoryview(root)
+    return array
 
 
 def _copied(array: NDArray[Any], copy: bool | None, reason: str) -> RawView:
@@ -97,13 +103,20 @@ def from_interface(owner: object, interface: dict[str, Any]) -> NDArray[Any]:
     """An array from `__array_interface__`, which keeps the owner and any buffer that it names."""
     if interface.get("mask") is not None:
         raise ExchangeError("the __array_interface__ has a mask, which einfuse cannot honour")
+    if interface.get("version", 3) != 3:
+        raise ExchangeError(f"__array_interface__ version {interface['version']} is unknown")
     data = interface.get("data")
     export = None if data is None or isinstance(data, tuple) else memoryview(data)
-    return np.asarray(SimpleNamespace(__array_interface__=interface, held=(owner, export)))
+    array = np.asarray(SimpleNamespace(__array_interface__=interface, held=(owner, export)))
+    if export is None:
+        return array
+    # Unlike the interface, the constructor checks that the elements lie within the buffer.
+    return np.ndarray(array.shape, array.dtype, export, interface.get("offset", 0), array.strides)
 
 
 def read_sequence(source: Any, subject: str, dtype: dtypes.DType | None = None) -> NDArray[Any]:
     """Nested sequences or a number, as a new array."""
+    _refuse_masked_rows(source, subject)
     try:
         array = np.array(source)
         # Integers are read again as the type wanted, so that none is rounded or wrapped on the way.
@@ -112,8 +125,15 @@ def read_sequence(source: Any, subject: str, dtype: dtypes.DType | None = None) 
         if dtype is not None and array.dtype == object and _has_only_numbers(array):
             return np.array(source, dtype.numpy)
         return array.astype(dtype.numpy) if dtype and dtype in dtypes.FLOAT8 else array
-    except (ValueError, OverflowError) as error:
+    except (ValueError, OverflowError, RuntimeError, TypeError) as error:
         raise ArgumentError(f"{subject} is not an array of {dtype or 'numbers'}: {error}") from None
+
+
+def _refuse_masked_rows(source: Any, subject: str, depth: int = MAX_RANK) -> None:
+    if depth and isinstance(source, list | tuple) and source and not isinstance(source[0], Number):
+        for row in source:
+            refuse_masked(row, subject)
+            _refuse_masked_rows(row, subject, depth - 1)
 
 
 def _has_only_numbers(array: NDArray[Any]) -> bool:

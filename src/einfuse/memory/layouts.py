@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
+from math import prod
+
+import numpy as np
 
 from einfuse.dtypes import DType
 from einfuse.planning.signature import Layout
-from einfuse.program.shapes import Dimensions, Shape
+from einfuse.program.dimensions import Dimensions
+from einfuse.program.shapes import Shape
 
 
 def dense(dtype: DType, shape: Shape, outermost_first: Sequence[int] | None = None) -> Layout:
@@ -53,11 +58,20 @@ def span(layout: Layout) -> tuple[int, int]:
 
 
 def repeats_elements(layout: Layout) -> bool:
-    """Whether an array surely has more elements than memory for them, as a broadcast view does."""
-    count = 1
-    reach = layout.dtype.size
-    for stride, extent in sorted(zip(map(abs, layout.strides), layout.shape, strict=True)):
-        count, reach = count * extent, reach + stride * (extent - 1)
-        if count * layout.dtype.size > reach and 0 not in layout.shape:
-            return True
-    return False
+    """Whether two elements of an array share memory, as those of a broadcast view do."""
+    axes = sorted(
+        (abs(stride), n) for stride, n in zip(layout.strides, layout.shape, strict=True) if n != 1
+    )
+    reach, count = layout.dtype.size, prod(layout.shape)
+    for stride, extent in axes:
+        if stride < reach and count:
+            break
+        reach += stride * (extent - 1)
+    else:
+        return False
+    low, high = span(layout)
+    if count * layout.dtype.size > high - low:
+        return True
+    # Axes that interleave, which only hand-made strides do.
+    offsets = reduce(np.add.outer, [stride * np.arange(extent) for stride, extent in axes])
+    return bool((np.diff(np.sort(offsets, axis=None)) < layout.dtype.size).any())

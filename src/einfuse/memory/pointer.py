@@ -6,6 +6,7 @@ import ctypes
 import operator
 import sys
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 from einfuse.errors import ExchangeError, OperandError
@@ -44,7 +45,7 @@ def cffi_array(array: Any) -> tuple[Any, str, list[int]]:
 
 def _locate(pointer: Any) -> tuple[int, int | None]:
     """An address, and the size of what it points to if that is known."""
-    if pointer is None or hasattr(pointer, "__index__"):
+    if pointer is None or isinstance(pointer, Integral):
         return operator.index(pointer or 0), None
     if is_cffi(pointer):
         ffi = sys.modules["_cffi_backend"].FFI()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import ref
 
+from einfuse.errors import ExchangeError
 from einfuse.memory.devices import CPU
 
 _live: dict[ref[Storage], int] = {}
@@ -14,7 +16,13 @@ _forget = _live.pop
 
 
 class Storage:
-    __slots__ = ("__weakref__", "address", "device", "owner", "stream")
+    # Defaults here cost nothing to a borrow that never needs them.
+    writes = 0
+    recorded = 0
+    """How many of the writes were of values that need gradients."""
+    has_variable = False
+    witness: Any = None
+    """A torch tensor that shares its version counter with those that are over this memory."""
 
     def __init__(
         self, address: int, size: int, owner: object, device: str = CPU, stream: int | None = None
@@ -34,10 +42,20 @@ class Storage:
 
     def base(self) -> int:
         """The address that views count from. Ask again before each use: some lenders move memory."""
+        # The cycle collector may run another object's finaliser after the deleter.
+        if type(self.owner) is Release and self.owner.is_done:
+            raise ExchangeError("this tensor's memory has been released by the garbage collector")
         return self.address
 
     def note_write(self) -> None:
         """Tell whoever saved these values for a gradient that they have changed."""
+        self.writes += 1
+        if self.witness is not None:
+            sys.modules["torch"].autograd.graph.increment_version(self.witness)
+
+    def version(self) -> int:
+        """Changes with each write by us, or by torch."""
+        return self.writes + (0 if self.witness is None else int(self.witness._version))
 
     def pin(self) -> None:
         """Stop the lender from moving the memory, before its address is handed to someone else."""
@@ -50,24 +68,20 @@ class Release:
     deleter runs, and no other thread can revive the memory while it is being freed.
     """
 
-    __slots__ = ("argument", "deleter", "owner")
+    __slots__ = ("argument", "deleter", "is_done", "owner")
 
     def __init__(
         self, deleter: Callable[[Any], object], argument: object, owner: object = None
     ) -> None:
         self.deleter, self.argument, self.owner = deleter, argument, owner
+        self.is_done = False
 
     def __del__(self) -> None:
+        self.is_done = True
         self.deleter(self.argument)
 
 
-class MemoryStats(NamedTuple):
-    storages: int
-    owned_bytes: int
-    borrowed_bytes: int
-
-
-def memory_stats() -> MemoryStats:
-    """What our tensors, and their views and exports, hold now."""
+def storage_stats() -> tuple[int, int, int]:
+    """How many storages there are, and their bytes that are ours and that are borrowed."""
     sizes = list(_live.values())
-    return MemoryStats(len(sizes), -sum(n for n in sizes if n < 0), sum(n for n in sizes if n > 0))
+    return len(sizes), -sum(n for n in sizes if n < 0), sum(n for n in sizes if n > 0)

@@ -25,7 +25,6 @@ _new_view = tuple.__new__
 class TorchStorage(Storage):
     """Its owner is a detached alias of the tensor, which follows the memory and nothing else."""
 
-    __slots__ = ("reach",)
     owner: torch.Tensor
     reach: int
     """Bytes from the tensor's first element to the end of its last."""
@@ -37,8 +36,9 @@ class TorchStorage(Storage):
             raise ExchangeError("torch has freed or shrunk the memory that this tensor borrowed")
         return alias.data_ptr()
 
-    def note_write(self) -> None:
-        torch.autograd.graph.increment_version(self.owner)
+    @property
+    def witness(self) -> torch.Tensor | None:  # type: ignore[override]
+        return None if self.owner.is_inference() else self.owner
 
     def pin(self) -> None:
         # Lending to NumPy is how torch marks a storage as one that cannot be resized.
@@ -81,6 +81,18 @@ def _describe(
         )
     layout = Layout(dtype, tuple(shape), tuple(dtype.size * step for step in steps))
     return *layout, layouts.span(layout)[1]
+
+
+def watched(tensor: torch.Tensor, storage: Storage) -> torch.Tensor:
+    """A tensor over a storage, with the version counter that tells each side of the other's writes."""
+    if tensor.is_inference() or (isinstance(storage, TorchStorage) and storage.witness is None):
+        return tensor
+    if storage.witness is None:
+        storage.witness = tensor.new_empty(0)
+    # An alias shares the counter, and keeps it when its data is replaced.
+    alias: torch.Tensor = storage.witness.detach()
+    alias.data = tensor
+    return alias
 
 
 def _on_device(alias: torch.Tensor, reach: int) -> TorchStorage:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import dropwhile
 from math import gcd, inf, lcm, log, sqrt
 
 from einfuse.planning.costs import volume
@@ -39,11 +40,17 @@ class _Search:
         self.order = order
         self.model = Model(draft, self.order, settings)
         self.ladders = {label: self._ladder(label) for label in self.order}
-        self.whole = {label: self.sizes[label] for a in draft.actions for label in a.labels}
+        places = [
+            p for action in draft.actions for place in action.places for p in (place, place.whole)
+        ]
+        self.whole = {label: self.sizes[label] for place in places for label in place.labels}
         self.single_sums = [
             action
             for action in draft.actions
-            if action.summed and action.dtype.doubled != action.dtype
+            if action.summed
+            and action.dtype.doubled != action.dtype
+            and action.step
+            and action.step.is_plain
         ]
         self.best: Blocking | None = None
 
@@ -66,7 +73,7 @@ class _Search:
         return estimate
 
     def _fits(self, estimate: Estimate) -> bool:
-        return estimate.footprint <= self.settings.target.l3_bytes
+        return estimate.scratch <= self.settings.target.l3_bytes
 
     def _inaccurate(self, blocks: dict[Label, int]) -> list[Action]:
         """The single-precision sums that are too long."""
@@ -160,10 +167,25 @@ def _loop_order(draft: Draft, *, hoist_largest: bool = True) -> Labels:
     """The labels that can be blocked, nested so that the most work is hoisted."""
     group, actions = draft.group, draft.actions
     sizes = group.space.sizes
-    read = {factor for step in group.steps for factor in step.factors}
+    made = {step.result.whole for step in group.steps}
+    reads = [factor for step in group.steps for factor in step.factors if factor.whole in made]
+    read = {factor.whole for factor in reads}
+    writes = [step for step in group.steps if step.result.whole in read]
     # Every block must finish a piece of each export, and an intermediate must be whole when read.
-    labels = set.intersection(*(set(s.labels) for s in group.steps if s.result in group.exported))
-    labels -= {label for step in group.steps if step.result in read for label in step.summed}
+    labels = set.intersection(*(set(step.labels) for step in group.steps if group.exports(step)))
+    labels -= {label for step in writes for label in step.summed}
+    labels -= {label for step in group.steps for label in step.core}
+    for value in (*reads, *(step.result for step in writes)):
+        labels -= {
+            label for label in (*value.labels, *value.whole.labels) if not value.passes(label)
+        }
+    labels -= {
+        label
+        for action in actions
+        for place in action.places
+        if place.view is None
+        for label in place.whole.run[1:]
+    }
     labels -= {label for action in actions for label in action.vector[1:]}
 
     summed = {label for action in actions for label in action.summed}
@@ -179,7 +201,17 @@ def _loop_order(draft: Draft, *, hoist_largest: bool = True) -> Labels:
         positions = [p.labels.index(label) if label in p.labels else 99 for p in memory]
         return (sums_in_scratch and label in summed, *rank, label in summed, *positions)
 
-    return tuple(sorted(labels, key=depth))
+    order = sorted(labels, key=depth)
+    for action in actions:
+        if action.places[0].view is None:
+            # A sum in scratch holds one block of its result, so no loop over that can be inside it.
+            inside = list(dropwhile(lambda label: label not in action.summed, order))
+            order = [
+                label
+                for label in order
+                if label not in inside or label not in action.places[0].labels
+            ]
+    return tuple(order)
 
 
 @lru_cache(maxsize=1024)

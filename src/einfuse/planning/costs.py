@@ -7,7 +7,9 @@ from itertools import takewhile
 from math import prod
 
 from einfuse.dtypes import DType
-from einfuse.planning.draft import Action, Place
+from einfuse.planning.bodies import Lookup, body_cycles
+from einfuse.planning.draft import Action
+from einfuse.planning.places import Place
 from einfuse.planning.sizes import ceil_div
 from einfuse.planning.target import Target
 from einfuse.program.graph import Label
@@ -23,6 +25,7 @@ DRAIN_CYCLES = 1.5
 PARTIAL_STORE_CYCLES = 1.5
 HORIZONTAL_SUM_CYCLES = 5
 SCALAR_COPY_CYCLES = 1.1
+LOOKUP_CYCLES = 1
 
 
 def volume(labels: Iterable[Label], blocks: Blocks) -> int:
@@ -38,16 +41,12 @@ def action_cycles(action: Action, blocks: Blocks, target: Target) -> float:
     return START_CYCLES + _step_cycles(action, blocks, target)
 
 
-def multiply_cycles(dtype: DType, factors: int) -> float:
-    """Cycles for one vector of products to be added to a sum, on two pipes."""
-    return dtype.parts**2 * (factors - 1) / 2 if factors > 1 else dtype.parts / 2
-
-
 def _step_cycles(action: Action, blocks: Blocks, target: Target) -> float:
     result, *factors = action.places
     parts = action.dtype.parts
     length = volume(action.vector, blocks)
-    counts = {label: blocks[label] for label in action.labels} | dict.fromkeys(action.vector, 1)
+    counts = {label: blocks[label] for label in action.labels}
+    counts |= dict.fromkeys(action.vector + action.core, 1)
     if action.vector:
         counts[action.vector[0]] = ceil_div(length, action.lanes)
     results, depth = volume(result.labels, counts), volume(action.summed, counts)
@@ -57,7 +56,11 @@ def _step_cycles(action: Action, blocks: Blocks, target: Target) -> float:
         shuffled = parts == 2 and factor.view is not None and factor.view.imaginary is None
         weight = 2 if shuffled and action.vector and action.vector[0] in factor.labels else 1
         loads += weight * parts / min(reuse, TILE_REUSE)
-    update = max(multiply_cycles(action.dtype, len(factors)), loads / 2) + loads / 8
+    assert action.step is not None
+    body = action.step.body
+    update = max(body_cycles(body, action.dtype, len(factors)), loads / 2) + loads / 8
+    if isinstance(body, Lookup):
+        return results * depth * update + volume(factors[-1].labels, blocks) * LOOKUP_CYCLES
     store = float(parts)
     if action.vector and action.vector[0] in action.summed:
         store *= HORIZONTAL_SUM_CYCLES if action.lanes > 1 else 1

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
 
 from einfuse.dtypes import DType
-from einfuse.planning.plan import Buffer, View
-from einfuse.planning.sizes import Size
-from einfuse.planning.steps import Space, Step, Value, stored, unique
+from einfuse.planning import places
+from einfuse.planning.bodies import Lookup, Sparse
+from einfuse.planning.places import Place
+from einfuse.planning.steps import Space, Step, Value, unique
 from einfuse.planning.target import Target
 from einfuse.program.graph import Label, Labels
 
@@ -22,24 +23,8 @@ SHALLOW_SUM = 16
 """A sum of up to this many terms can read each from another cache line."""
 LONG_SUM_BLOCKS = 128
 """A single-precision sum of more blocks than this totals them in double precision."""
-
-
-@dataclass(frozen=True, eq=False)
-class Place:
-    """Where a value lies: in memory, or, with no view, a block at a time in a thread's scratch."""
-
-    dtype: DType
-    labels: Labels
-    """Outermost first."""
-    run: Labels
-    """The innermost labels that are contiguous. In scratch, padding follows them."""
-    view: View | None = None
-    lanes: int = 1
-    """In scratch, the run is padded to a multiple of this."""
-
-    def is_aligned_with(self, vector: Labels) -> bool:
-        """Whether a step vectorised along these labels can use the value where it lies."""
-        return self.run[-len(vector) :] == vector or not set(vector) & set(self.labels)
+LONG_ROW = 8
+"""Rows of a table that are this long are moved as vectors."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,14 +37,21 @@ class Action:
     vector: Labels = ()
     lanes: int = 1
     step: Step | None = None
+    finishes: Step | None = None
+    """The step whose result this action puts in its place."""
+
+    @cached_property
+    def core(self) -> Labels:
+        return self.step.core if self.step else ()
 
     @cached_property
     def labels(self) -> Labels:
-        return unique(label for place in self.places for label in place.labels)
+        """Those outside the core."""
+        return unique(n for place in self.places for n in place.labels if n not in self.core)
 
-    @property
+    @cached_property
     def summed(self) -> Labels:
-        return self.labels[len(self.places[0].labels) :]
+        return tuple(label for label in self.labels if label not in self.places[0].labels)
 
 
 @dataclass(frozen=True)
@@ -68,30 +60,30 @@ class Group:
 
     steps: tuple[Step, ...]
     exported: Collection[Value]
-    """The results that are needed after the stage."""
-    sources: Mapping[Value, Place]
-    """Where the values that it reads, but does not make, lie."""
+    """The intermediates that are needed after the stage."""
+    homes: Mapping[Value, Place]
+    """Where earlier stages have put intermediates."""
     space: Space
     target: Target
+    batch: Label | None = None
+    """The label that these steps were grouped for, if some of them may sum it."""
 
-    @cached_property
-    def common(self) -> Labels:
-        """The labels that every step keeps."""
-        first, *others = (step.result.labels for step in self.steps)
-        return tuple(label for label in first if all(label in labels for labels in others))
+    def exports(self, step: Step) -> bool:
+        whole = step.result.whole
+        return step.result.view is not None or whole in self.exported or whole in self.homes
 
-    def lanes(self, dtype: DType) -> int:
-        return self.target.lanes(dtype.arithmetic)
+    def lanes(self, step: Step) -> int:
+        return self.target.lanes(step.widest)
 
     def packing(self, place: Place, step: Step, vector: Labels) -> Labels | None:
         """The labels to pack a factor along, if it must be packed or is read enough to repay it."""
         if not place.is_aligned_with(vector):
             return vector
-        elements = self.space.volume(place.labels)
+        elements = self.space.volume(label for label in place.labels if label not in step.core)
         reuse = self.space.volume(step.labels) // elements
         if place.view is None or reuse < CONVERTING_REUSE:
             return None
-        converted = place.dtype != step.dtype.arithmetic
+        converted = place.dtype != _read_as(place, step)
         distant = elements * place.dtype.size > self.target.l1_bytes and reuse >= PACKING_REUSE
         if vector[0] in place.labels:
             interleaved = place.view.unit != place.dtype.real.size
@@ -106,7 +98,7 @@ class Group:
 
     def destination(self, step: Step) -> Place | None:
         view = step.result.view
-        return None if view is None else place_in_memory(view, self.space)
+        return None if view is None else places.in_memory(view, self.space)
 
 
 @dataclass
@@ -117,46 +109,103 @@ class Draft:
     group: Group
     actions: list[Action] = field(default_factory=list)
     exports: dict[Value, Place] = field(default_factory=dict)
-    places: dict[Value, Place] = field(default_factory=dict)
+    made: dict[Value, Place] = field(default_factory=dict)
+    packed: dict[tuple[Value, Labels, DType], Place] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self.places.update(self.group.sources)
+    def copy(self) -> Draft:
+        state = list(self.actions), dict(self.exports), dict(self.made), dict(self.packed)
+        return Draft(self.schedule, self.group, *state)
 
-    def read(self, value: Value, step: Step, vector: Labels) -> Place:
-        """Where a step can best read a factor from: where it lies, or a packed copy of each block."""
-        place = self.places[value]
-        run = self.group.packing(place, step, vector)
-        if run is None:
-            return place
-        packed = _in_scratch(step.dtype.arithmetic, place.labels, run, self.group.lanes(step.dtype))
-        self.actions.append(Action(packed.dtype, (packed, place)))
-        return packed
+    def locate(self, value: Value) -> Place:
+        if value.view is not None:
+            return places.in_memory(value.view, self.group.space)
+        whole = self.made.get(value.whole) or self.group.homes[value.whole]
+        return places.part(whole, value, self.group.space)
 
-    def compute(self, step: Step, factors: Sequence[Place], vector: Labels, lanes: int) -> None:
-        """Add a step whose factors can all be read along `vector`, and place its result."""
+    def add(self, step: Step, vector: Labels, lanes: int) -> None:
+        """Add a step along `vector`, after packing the factors that need it."""
+        if isinstance(step.body, Lookup):
+            self._look_up(step, step.body, vector, lanes)
+            return
+        factors = []
+        for value in step.factors:
+            place = self.locate(value)
+            run = self.group.packing(place, step, vector) if lanes > 1 else None
+            factors.append(place if run is None else self._pack(value, place, step, run, lanes))
+        self._compute(step, factors, vector, lanes)
+
+    def _pack(self, value: Value, place: Place, step: Step, run: Labels, lanes: int) -> Place:
+        """A copy of each block in scratch, with `run` innermost."""
+        key = value, run, _read_as(place, step)
+        if key not in self.packed:
+            self.packed[key] = places.in_scratch(key[2], place.labels, run, lanes)
+            self.actions.append(Action(key[2], (self.packed[key], place)))
+        return self.packed[key]
+
+    def _compute(self, step: Step, factors: Sequence[Place], vector: Labels, lanes: int) -> None:
         space, dtype = self.group.space, step.dtype.arithmetic
         largest_first = sorted(factors, key=lambda place: -space.volume(place.labels))
         inherited = [label for place in largest_first for label in place.labels]
-        order = [label for label in unique((*inherited, *step.labels)) if label not in step.summed]
+        order = [n for n in unique((*inherited, *step.result.labels)) if n in step.result.labels]
         # With one lane, or with lanes along a sum, results are stored one at a time.
         stores_vectors = lanes > 1 and vector[0] in order
         run = vector if stores_vectors else tuple(order[-1:])
-        result = _in_scratch(dtype, order, run, lanes if stores_vectors else 1)
+        natural = places.in_scratch(dtype, order, run, lanes if stores_vectors else 1)
+        self._write(Action(dtype, (natural, *factors), vector, lanes, step, step), stores_vectors)
 
-        home = None
-        if step.result in self.group.exported:
-            home = self.group.destination(step) or share(result, space)
-            self.exports[step.result] = home
-            total = self._total_type(step)
-            aligned = not stores_vectors or home.is_aligned_with(vector)
-            if aligned and (home.dtype == total or not step.summed):
-                result = home
-            else:
-                result = _in_scratch(total, home.labels, run, result.lanes)
-        self.places[step.result] = result
-        self.actions.append(Action(dtype, (result, *factors), vector, lanes, step))
-        if home is not None and result is not home:
-            self.actions.append(Action(result.dtype, (home, result)))
+    def _write(self, action: Action, stores_vectors: bool) -> None:
+        """Add an action, with its result sent to where its step's result belongs."""
+        step, (natural, *factors) = action.step, action.places
+        assert step is not None
+        home, total = self._home(step, natural), self._total_type(step)
+        aligned = not stores_vectors or home.is_aligned_with(action.vector)
+        if aligned and (home.dtype == total or not step.summed or home.view is None):
+            self.actions.append(replace(action, places=(home, *factors)))
+            return
+        staged = places.in_scratch(total, home.labels, natural.run, natural.lanes)
+        self.actions.append(replace(action, places=(staged, *factors), finishes=None))
+        self.actions.append(Action(total, (home, staged), finishes=step))
+
+    def _home(self, step: Step, natural: Place) -> Place:
+        value, group = step.result, self.group
+        whole = value.whole
+        if value.view is None and whole not in self.made and whole not in group.homes:
+            place = natural
+            if whole.in_memory:
+                place = Place(natural.dtype, whole.labels, whole.labels)
+            elif whole.in_pieces:
+                fits = natural.lanes > 1 and all(map(value.passes, natural.run))
+                run, lanes = (natural.run, natural.lanes) if fits else (whole.labels[-1:], 1)
+                place = places.in_scratch(whole.dtype.arithmetic, whole.labels, run, lanes)
+            if group.exports(step):
+                place = self.exports[whole] = places.shared(
+                    place, group.space, apart=not whole.in_memory
+                )
+            self.made[whole] = place
+        return self.locate(value)
+
+    def _look_up(self, step: Step, lookup: Lookup, vector: Labels, lanes: int) -> None:
+        """A gather or a scatter moves long rows of its table as vectors, whatever the schedule."""
+        space, dtype = self.group.space, step.dtype.arithmetic
+        source, indices = map(self.locate, step.factors)
+        view = (self.locate(step.result) if lookup.scatters else source).view
+        assert view is not None
+        table = places.in_memory(view, space, lookup.core)
+        row = tuple(takewhile(lambda label: label not in indices.labels, table.run[::-1]))[::-1]
+        # Only the first label of a run can be blocked, and a variable one has to be.
+        row = row[max([n for n, label in enumerate(row) if space.is_variable(label)], default=0) :]
+        is_long = space.volume(row) >= LONG_ROW
+        along, width = (row, self.group.lanes(step)) if is_long else ((), 1)
+        if lookup.scatters:
+            if is_long and not source.is_aligned_with(row):
+                source = self._pack(step.factors[0], source, step, row, width)
+            self.actions.append(Action(dtype, (table, source, indices), along, width, step, step))
+            return
+        wanted = vector if lanes > 1 else step.result.labels[-1:]
+        natural = places.in_scratch(
+            dtype, step.result.labels, along or wanted, width if is_long else lanes
+        )
+        self._write(Action(dtype, (natural, table, indices), along, width, step, step), is_long)
 
     def _total_type(self, step: Step) -> DType:
         """The type in which the blocks of a sum are added up."""
@@ -164,32 +213,19 @@ class Draft:
         longest = LONG_SUM_BLOCKS * self.group.target.single_sum_terms
         return dtype.doubled if self.group.space.volume(step.summed) > longest else dtype
 
-
-def place_in_memory(view: View, space: Space) -> Place:
-    labels = stored(view).labels
-    run: Labels = ()
-    dense: Size = view.unit
-    for label in reversed(labels):
-        if view.strides[label] != dense:
-            break
-        run, dense = (label, *run), dense * space.extents[label]
-    return Place(view.dtype, labels, run, view)
-
-
-def share(place: Place, space: Space) -> Place:
-    """Lay a whole value out as a block of it would be, in scratch that all threads share."""
-    strides: dict[Label, Size] = {}
-    size: Size = place.dtype.real.size
-    for label in reversed(place.run):
-        strides[label], size = size, size * space.extents[label]
-    imaginary = size if place.dtype.parts == 2 else None
-    size = size * place.dtype.parts
-    for label in reversed(place.labels[: len(place.labels) - len(place.run)]):
-        strides[label], size = size, size * space.extents[label]
-    return place_in_memory(
-        View(Buffer("shared", size=size), place.dtype, strides, imaginary), space
-    )
+    def memory_bytes(self) -> tuple[int, int]:
+        """How much it reads from memory, and how much it writes."""
+        sides: tuple[dict[object, int], dict[object, int]] = {}, {}
+        for action in self.actions:
+            for position, place in enumerate(action.places):
+                if place.view is not None:
+                    size = self.group.space.volume(place.view.strides) * place.dtype.size
+                    sides[position == 0][place.view.buffer, place.view.offset] = size
+        return sum(sides[0].values()), sum(sides[1].values())
 
 
-def _in_scratch(dtype: DType, order: Sequence[Label], run: Labels, lanes: int) -> Place:
-    return Place(dtype, (*(label for label in order if label not in run), *run), run, None, lanes)
+def _read_as(place: Place, step: Step) -> DType:
+    """A product casts all its factors to one type. An expression casts them as it goes."""
+    return (
+        step.dtype if step.body is None or isinstance(step.body, Sparse) else place.dtype
+    ).arithmetic

@@ -2,25 +2,35 @@
 
 from __future__ import annotations
 
-from einfuse.planning.plan import Nest, Operation, Plan, Stage
+from collections.abc import Iterator, Sequence
+from itertools import count
+
+from einfuse.planning.plan import Item, Nest, Operation, Plan, Repeat, Stage
 from einfuse.planning.sizes import expected
 
 
 def explain(plan: Plan) -> str:
     """The order of the steps, how they are fused and scheduled, and what they cost."""
     needs = plan.requirements
-    shared = sum(max(map(expected, slot)) for slot in needs.slots)
+    shared = needs.offsets(expected)[-2]
     lines = [
         f"target {plan.target.name}, up to {needs.threads} threads",
         f"{plan.flops:,} flops, {plan.bytes_moved:,} bytes read and written",
         f"scratch: {shared:,} bytes shared, {needs.local_bytes:,} bytes a thread",
     ]
-    for number, stage in enumerate(plan.stages, 1):
-        fused = f", {len(stage.steps)} steps fused" if len(stage.steps) > 1 else ""
-        lines.append(f"stage {number}: {stage.schedule}{fused}")
-        lines += [f"  {step}" for step in stage.steps]
-        lines += _loops(stage, plan)
-    return "\n".join(lines)
+    return "\n".join([*lines, *_items(plan.items, plan, count(1))])
+
+
+def _items(items: Sequence[Item], plan: Plan, numbers: Iterator[int]) -> Iterator[str]:
+    for item in items:
+        if isinstance(item, Repeat):
+            yield f"for each of {item.count} slices of {item.name}:"
+            yield from (f"  {line}" for line in _items(item.items, plan, numbers))
+        elif isinstance(item, Stage):
+            fused = f", {len(item.steps)} steps fused" if len(item.steps) > 1 else ""
+            yield f"stage {next(numbers)}: {item.schedule}{fused}"
+            yield from (f"  {step}" for step in item.steps)
+            yield from _loops(item, plan)
 
 
 def _loops(stage: Stage, plan: Plan) -> list[str]:
@@ -44,10 +54,11 @@ def _loops(stage: Stage, plan: Plan) -> list[str]:
 def _operation(operation: Operation) -> str:
     names = {"argument": "memory", "shared": "shared", "local": "cache"}
     into, *sources = (names[view.buffer.space] for view in operation.views)
-    route = f"{', '.join(sources) or 'zero'} -> {into}"
+    route = f"{', '.join(sources) or 'constant'} -> {into}"
     if not isinstance(operation, Nest):
         return f"transpose {route}"
     verb = "multiply" if len(sources) > 1 else "sum" if operation.summed else "copy"
+    verb = verb if operation.body is None else type(operation.body).__name__.lower()
     axes = [*operation.kept, *(axis for axis in operation.summed if axis.lanes)]
     tile = [
         f"{axis.unroll}x{axis.lanes} lanes" if axis.lanes > 1 else str(axis.unroll)

@@ -1,146 +1,151 @@
-"""Divides a tree of steps into groups, and picks the cheapest schedule and blocks for each."""
+"""Divides any graph of steps into stages: whole along a batch label where that pays, or tree by tree."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from math import inf
-from typing import NamedTuple
 
-from einfuse.planning.blocking import Blocking, choose_blocks, refine
-from einfuse.planning.costs import multiply_cycles
-from einfuse.planning.draft import Draft, Group, Place, place_in_memory
-from einfuse.planning.schedules import SCHEDULES
+from einfuse.planning.choice import Choice, arithmetic_cycles, choose_stage
+from einfuse.planning.draft import Group
+from einfuse.planning.places import Place
 from einfuse.planning.steps import Space, Step, Value
 from einfuse.planning.target import Settings
-from einfuse.planning.traffic import least_cycles
+from einfuse.planning.trees import Tree, spill_cycles
+from einfuse.program.graph import Label
 
-LARGEST_GROUP = 16
-"""Steps in one stage. The number of groups to price grows with its square."""
-NEGLIGIBLE_SHARE = 0.002
-"""A step with less than this share of the work is not worth a search."""
-DRAFTS_TRIED, DRAFTS_REFINED = 4, 2
-WORTH_TRYING, WORTH_REFINING = 0.95, 1.1
-"""How near the best so far a draft's least cost, and then its first blocking, must come."""
-UNWANTED = 1e6
-"""How much dearer a schedule seems when the settings ask for another."""
+LARGEST_BATCH_GROUP = 400
+MANY_STEPS = 12
+"""Past this, separate stages are priced only if the fused one is far from the arithmetic's cost."""
 
 
-class Choice(NamedTuple):
-    """The stages that compute a value."""
+def choose_stages(
+    steps: Sequence[Step], space: Space, settings: Settings, to_beat: float = inf
+) -> Choice:
+    return _Fusion(steps, space, settings).choose(to_beat)
 
-    cycles: float
-    blockings: tuple[Blocking, ...]
 
-
-class Fusion:
-    """Finds the best stages for a value, given the best for the values that feed it."""
-
+class _Fusion:
     def __init__(self, steps: Sequence[Step], space: Space, settings: Settings) -> None:
         self.steps, self.space, self.settings = steps, space, settings
-        self.makers = {step.result: step for step in steps}
-        self.position = {step: n for n, step in enumerate(steps)}
-        self.floors: dict[Value, float] = {}
+        self.readers: dict[object, list[Step]] = defaultdict(list)
+        self.waits: dict[Step, list[tuple[Step, Value]]] = {}
+        """For each step, the earlier ones that it needs, and the value through which it does."""
+        writers: dict[object, list[Step]] = defaultdict(list)
         for step in steps:
-            below = sum(self.floors.get(factor, 0) for factor in step.factors)
-            self.floors[step.result] = self._floor(step) + below
-        self.choices: dict[Value, Choice] = {}
-        self.to_beat = inf
+            for factor in step.factors:
+                self.readers[factor.owner].append(step)
+            used = [*step.factors, step.result, *([step.after] if step.after else [])]
+            self.waits[step] = [
+                (writer, value) for value in used for writer in writers[value.owner]
+            ]
+            writers[step.result.owner].append(step)
+        self.homes: dict[Value, Place] = {}
 
-    @property
-    def floor(self) -> float:
-        """Cycles that the arithmetic alone takes."""
-        return self.floors[self.steps[-1].result]
+    def choose(self, to_beat: float) -> Choice:
+        trees = self._trees(self.steps)
+        if len(trees) == 1:
+            return Tree(trees[0], {}, self.space, self.settings).choose(to_beat)
+        batch, total = self._batch(), Choice(0, ())
+        for steps, is_batched in self._phases(batch):
+            choice = self._whole(steps, batch) if is_batched and len(steps) > 1 else Choice(inf, ())
+            if self._may_beat(steps, choice.cycles):
+                choice = min(choice, self._separately(steps, choice.cycles), key=lambda c: c.cycles)
+            for blocking in choice.blockings:
+                self.homes |= blocking.draft.exports
+            total = total.then(choice)
+        return total if total.cycles < to_beat else Choice(to_beat, ())
 
-    def choose(self, to_beat: float = inf) -> Choice:
-        """The best stages, or none if they would take longer than `to_beat`."""
-        self.to_beat = to_beat
-        if len(self.steps) > LARGEST_GROUP:
-            # From the leaves up, so that a deep tree needs no deep recursion.
-            for step in self.steps:
-                self._best(step)
-        return self._best(self.steps[-1])
+    def _is_private(self, value: Value) -> bool:
+        """Whether a value can be an edge of a tree."""
+        is_plain = (
+            value.view is None and value.base is None and not (value.in_pieces or value.in_memory)
+        )
+        return is_plain and len(self.readers[value]) == 1
 
-    def _floor(self, step: Step) -> float:
-        dtype, target = step.dtype.arithmetic, self.settings.target
-        vectors = self.space.volume(step.labels) / target.lanes(dtype)
-        return vectors * multiply_cycles(dtype, len(step.factors)) / self.settings.threads
+    def _trees(self, steps: Sequence[Step]) -> list[list[Step]]:
+        """In an order that they can run in. Each ends in its root."""
+        roots: dict[Step, Step] = {}
+        for step in reversed(steps):
+            reader = self.readers[step.result][0] if self._is_private(step.result) else None
+            roots[step] = roots.get(reader, step) if reader else step
+        trees: dict[Step, list[Step]] = {step: [] for step in steps if roots[step] is step}
+        for step in steps:
+            trees[roots[step]].append(step)
+        return list(trees.values())
 
-    def _best(self, root: Step) -> Choice:
-        if root.result not in self.choices:
-            best = Choice(self.to_beat if root is self.steps[-1] else inf, ())
-            for steps in self._groups(root):
-                best = self._improve(best, steps)
-            self.choices[root.result] = best
-        return self.choices[root.result]
+    def _has(self, step: Step, label: Label | None) -> bool:
+        return label in step.labels and step.limit is None
 
-    def _groups(self, root: Step) -> Iterator[tuple[Step, ...]]:
-        """Groups that end in `root` and share a label to block, largest first."""
-        found: dict[tuple[Step, ...], None] = {(root,): None}
-        worthwhile = self._floor(root) >= NEGLIGIBLE_SHARE * self.floor or len(self.steps) < 32
-        for label in root.labels if worthwhile else ():
-            members = [root]
-            for member in members:
-                for factor in member.factors:
-                    maker = self.makers.get(factor)
-                    if maker and label in factor.labels and len(members) < LARGEST_GROUP:
-                        members.append(maker)
-                        found[tuple(sorted(members, key=self.position.__getitem__))] = None
-        yield from sorted(found, key=lambda steps: -len(steps))
+    def _can_fuse(self, writer: Step, value: Value, label: Label) -> bool:
+        """Whether each block of a label needs only the same block of what `writer` makes."""
+        return writer.result.passes(label) and value.passes(label) and not value.whole.in_memory
 
-    def _improve(self, best: Choice, steps: tuple[Step, ...]) -> Choice:
-        made = {step.result for step in steps}
-        feeds = [factor for step in steps for factor in step.factors if factor not in made]
-        if self._bound(steps[-1].result, feeds) >= best.cycles:
-            return best
-        sources: dict[Value, Place] = {}
-        earlier = Choice(0, ())
-        for value in feeds:
-            if value.view is not None:
-                sources[value] = place_in_memory(value.view, self.space)
-            else:
-                cycles, blockings = self._best(self.makers[value])
-                sources[value] = blockings[-1].draft.exports[value]
-                earlier = Choice(earlier.cycles + cycles, earlier.blockings + blockings)
+    def _batch(self) -> Label | None:
+        """The label along which most data could stay in cache between steps."""
+        saved: Counter[Label] = Counter()
+        for step in self.steps:
+            for factor in step.factors:
+                if factor.view is None or len(self.readers[factor.owner]) > 1:
+                    volume = self.space.volume(n for n in factor.labels if n not in step.core)
+                    saved.update({n: volume for n in step.labels if factor.passes(n)})
+        return max(saved, key=lambda label: (saved[label], self.space.sizes[label]), default=None)
 
-        group = Group(steps, {steps[-1].result}, sources, self.space, self.settings.target)
-        found: list[Blocking] = []
-        limit = best.cycles - earlier.cycles
-        for bound, draft in self._drafts(group):
-            if bound >= limit * WORTH_TRYING or len(found) >= DRAFTS_TRIED:
-                break
-            if blocking := choose_blocks(draft, self.settings):
-                found.append(blocking)
-                limit = min(limit, self._cycles(blocking))
-        for blocking in sorted(found, key=self._cycles)[:DRAFTS_REFINED]:
-            if self._cycles(blocking) < limit * WORTH_REFINING:
-                blocking = refine(blocking, self.settings)
-                if earlier.cycles + self._cycles(blocking) < best.cycles:
-                    best = Choice(
-                        earlier.cycles + self._cycles(blocking), (*earlier.blockings, blocking)
-                    )
-        return best
+    def _phases(self, batch: Label | None) -> list[tuple[list[Step], bool]]:
+        """Runs of steps that have the batch label and can share its blocks, and the steps between.
 
-    def _cycles(self, blocking: Blocking) -> float:
-        return blocking.estimate.cycles * self._handicap(blocking.draft)
+        Each step runs as late as it can, which is next to its readers. Phases count back from the
+        end, and the odd ones have the label.
+        """
+        earliest: dict[Step, int] = defaultdict(int)
+        phases: dict[Step, int] = {}
+        for step in reversed(self.steps):
+            has = self._has(step, batch)
+            phase = phases[step] = earliest[step] + (earliest[step] % 2 != has)
+            for writer, value in self.waits[step]:
+                apart = has and batch is not None and not self._can_fuse(writer, value, batch)
+                earliest[writer] = max(earliest[writer], phase + apart)
+        runs: dict[int, list[Step]] = defaultdict(list)
+        for step in self.steps:
+            runs[phases[step]].append(step)
+        return [
+            (steps[start : start + LARGEST_BATCH_GROUP], bool(phase % 2))
+            for phase, steps in sorted(runs.items(), reverse=True)
+            for start in range(0, len(steps), LARGEST_BATCH_GROUP)
+        ]
 
-    def _bound(self, result: Value, feeds: Sequence[Value]) -> float:
-        """The least that a value can cost, if these intermediates go through memory."""
-        target = self.settings.target
-        sizes = [self.space.volume(v.labels) * v.dtype.size for v in feeds if v.view is None]
-        spilled = sum(size for size in sizes if size > target.l2_bytes)
-        return self.floors[result] + 2 * spilled * target.l3_cycles_per_byte / self.settings.threads
+    def _whole(self, steps: Sequence[Step], batch: Label | None) -> Choice:
+        inside = set(steps)
+        outside = {step.result.whole for step in self.steps if step not in inside}
+        exported = {
+            whole
+            for whole in (step.result.whole for step in steps)
+            if whole.in_memory or whole in outside or not inside.issuperset(self.readers[whole])
+        }
+        group = Group(
+            tuple(steps), exported, dict(self.homes), self.space, self.settings.target, batch
+        )
+        return choose_stage(group, self.settings, inf)
 
-    def _drafts(self, group: Group) -> list[tuple[float, Draft]]:
-        """Every schedule's drafts, each with the least that it can cost, cheapest first."""
-        drafts: dict[object, tuple[float, Draft]] = {}
-        for propose in SCHEDULES.values():
-            for draft in propose(group):
-                handicap = self._handicap(draft)
-                # Two schedules can arrive at the same draft.
-                shape = [(a.vector, a.lanes, a.places[0].labels) for a in draft.actions]
-                entry = (least_cycles(draft, self.settings) * handicap, draft)
-                drafts.setdefault((handicap, *shape), entry)
-        return sorted(drafts.values(), key=lambda entry: entry[0])
+    def _may_beat(self, steps: Sequence[Step], cycles: float) -> bool:
+        """Whether separate stages could be faster than this."""
+        if cycles < self.settings.target.task_cycles:
+            return False
+        inside = set(steps)
+        roots = [tree[-1].result.whole for tree in self._trees(steps)]
+        spilled = [
+            v for v in dict.fromkeys(roots) if v.view is None and inside.issuperset(self.readers[v])
+        ]
+        floor = sum(arithmetic_cycles(step, self.space, self.settings) for step in steps)
+        margin = 2.5 if len(steps) > MANY_STEPS else 1.2
+        return margin * (floor + spill_cycles(spilled, self.space, self.settings)) < cycles
 
-    def _handicap(self, draft: Draft) -> float:
-        return 1 if self.settings.schedule in (None, draft.schedule) else UNWANTED
+    def _separately(self, steps: Sequence[Step], to_beat: float) -> Choice:
+        homes, total = dict(self.homes), Choice(0, ())
+        for tree in self._trees(steps):
+            choice = Tree(tree, homes, self.space, self.settings).choose(to_beat - total.cycles)
+            if not choice.blockings:
+                return Choice(to_beat, ())
+            homes |= choice.blockings[-1].draft.exports
+            total = total.then(choice)
+        return total

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from itertools import permutations
 from math import prod
 
+from einfuse.dtypes import DType
 from einfuse.planning import costs
+from einfuse.planning.bodies import Elimination, Lookup, Sparse, Special, body_cycles
 from einfuse.planning.draft import Action
 from einfuse.planning.plan import STREAMED_BYTES, Axis, Loop, Nest, Operation, Transpose, View
 from einfuse.planning.registers import Side, Sum, choose_tile
@@ -19,6 +21,7 @@ from einfuse.program.graph import Label, Labels
 STREAMED_REUSE = 4
 """A factor whose elements are used no more often than this is read at the speed of memory."""
 STREAMED_RUN = 16 * CACHE_LINE
+SPECIAL_TILE = 4
 WHOLE_BLOCK_VECTORS = 8
 """A short last block of up to this many vectors is computed whole, to need no remainder code."""
 VECTOR_LOAD_WEIGHT = 2.5
@@ -39,7 +42,13 @@ class _Span:
 
 
 def make_operation(
-    action: Action, views: Sequence[View], loops: Mapping[Label, Loop], space: Space, target: Target
+    action: Action,
+    views: Sequence[View],
+    loops: Mapping[Label, Loop],
+    space: Space,
+    target: Target,
+    *,
+    adds: bool,
 ) -> Operation:
     def spans(labels: Labels) -> list[_Span]:
         found = []
@@ -54,7 +63,10 @@ def make_operation(
                 found.append(_Span((label,), axis, loop.block))
         return _merge(found)
 
-    kept, summed = spans(action.places[0].labels), spans(action.summed)
+    body = action.step.body if action.step else None
+    # A scatter adds each element on its own, so none of its labels is a sum in registers.
+    sums = () if isinstance(body, Lookup) else action.summed
+    kept, summed = spans(tuple(label for label in action.labels if label not in sums)), spans(sums)
     distant = [
         place.view is not None and space.volume(place.labels) * place.dtype.size > target.l1_bytes
         for place in action.places
@@ -63,19 +75,19 @@ def make_operation(
     if action.step is None:
         vector, lanes = _copy_run(kept, views), target.lanes(action.dtype)
         if vector is None:
-            if transpose := _transpose(action, kept, views, distant, target):
+            if not adds and (transpose := _transpose(action, kept, views, distant, target)):
                 return transpose
             lanes = 1
     else:
         inner = set(action.vector[-1:])
         vector = next((span for span in kept + summed if inner & set(span.labels)), None)
         lanes = action.lanes
-    continues = tuple(label for label in action.summed if label in loops)
     nest = _nest(action, views, distant, kept, summed, vector, lanes, target)
+    nest = replace(nest, continues=tuple(label for label in sums if label in loops), adds=adds)
     written = space.volume(action.places[0].labels) * views[0].dtype.size
     is_large = views[0].buffer.space != "local" and written >= target.l3_bytes
-    bypasses = is_large and not continues and _writes_in_sequence(nest, loops)
-    return replace(nest, continues=continues, bypasses_caches=bypasses)
+    is_final = not (nest.continues or adds or isinstance(body, Special))
+    return replace(nest, bypasses_caches=is_large and is_final and _writes_in_sequence(nest, loops))
 
 
 def _writes_in_sequence(nest: Nest, loops: Mapping[Label, Loop]) -> bool:
@@ -186,17 +198,29 @@ def _nest(
         VECTOR_LOAD_WEIGHT if vector is not None and vector.axis.strides[n] and lanes > 1 else 1
         for n in range(1, len(views))
     )
-    tile = choose_tile(sides, Sum(depth, streams, along_sum, weights), action.dtype, target)
+    body, reduction = (action.step.body, action.step.reduction) if action.step else (None, "add")
+    cycles = body_cycles(body, action.dtype, len(views) - 1)
+    if isinstance(body, Special):
+        tile = _special_tile(
+            body, kept, vector, [side.count for side in sides], action.dtype, target
+        )
+    else:
+        tile = choose_tile(
+            sides, Sum(depth, streams, along_sum, weights, cycles), action.dtype, target
+        )
     for span, unroll in zip(kept, tile, strict=True):
         axes[span.labels] = replace(axes[span.labels], unroll=unroll)
 
     results = prod(tile) * action.dtype.parts
-    budget = target.unroll_budget // (results * action.dtype.parts)
+    budget = int(target.unroll_budget / (prod(tile) * max(2 * cycles, 1)))
     for span in reversed(summed):
         axis = axes[span.labels]
         constant = isinstance(axis.extent, int) and axis.scaled_by is None
         if span is vector:
-            unroll, constant = max(min(PARALLEL_SUMS // results, count(span) // 4), 1), False
+            unroll, constant = (
+                max(min(PARALLEL_SUMS // results, count(span) // 4, budget), 1),
+                False,
+            )
         elif constant and span.length <= min(budget, 16):
             unroll = span.length
         else:
@@ -208,7 +232,29 @@ def _nest(
         if not constant:
             break
     kept_axes, summed_axes = (tuple(axes[s.labels] for s in spans) for spans in (kept, summed))
-    return Nest(action.dtype, tuple(views), kept_axes, summed_axes, tuple(padded))
+    return Nest(
+        action.dtype, tuple(views), kept_axes, summed_axes, tuple(padded), (), body, reduction
+    )
+
+
+def _special_tile(
+    body: Special,
+    kept: list[_Span],
+    vector: _Span | None,
+    counts: list[int],
+    dtype: DType,
+    target: Target,
+) -> list[int]:
+    """A few results at once, to share the work of finding their operands."""
+    wanted = 1 if isinstance(body, Elimination) else SPECIAL_TILE // dtype.parts
+    if isinstance(body, Sparse):
+        unrolled = target.sparse_unroll_budget // ((body.terms + len(body.rows)) * dtype.parts**2)
+        wanted = min(wanted, unrolled or wanted)
+    tile = [1] * len(kept)
+    for n in sorted(range(len(kept)), key=lambda n: (kept[n] is not vector, -n))[:2]:
+        tile[n] = max(min(counts[n], wanted), 1)
+        wanted //= tile[n]
+    return tile
 
 
 def _transpose(

@@ -1,33 +1,83 @@
-"""Proposes contraction orders. The planner prices each, with its fusion and schedules."""
+"""Proposes orders in which to multiply a product's factors. The planner prices the best few."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from einfuse.planning.steps import Space, Value
-from einfuse.program.graph import Path
+from einfuse.program.graph import Label, Path
+
+Merges = tuple[tuple[int, int], ...]
+"""Pairs to multiply. The factors are numbered from 0, and each pair's result gets the next number."""
 
 # The exact searches take exponential time, so each has a largest number of operands.
 EXHAUSTIVE_OPERANDS = 8
-DYNAMIC_OPERANDS = 12
+DYNAMIC_OPERANDS = 11
 
 ELEMENT_WEIGHTS = (3, 32)
 """What an element of an intermediate costs, in multiply-adds: in cache, and in memory."""
 
 
-def propose_paths(result: Value, operands: Sequence[Value], space: Space) -> list[Path]:
-    if len(operands) <= 2:
-        return [(tuple(range(len(operands))),)] if operands else [()]
+def propose_orders(
+    result: Collection[Label], factors: Sequence[Collection[Label]], sizes: Mapping[Label, int]
+) -> list[Merges]:
+    if len(factors) <= 2:
+        return [((0, 1),) * (len(factors) - 1)]
     from opt_einsum import paths
 
-    terms: list[Any] = [frozenset(operand.labels) for operand in operands]
-    problem: tuple[Any, Any, Any] = (terms, frozenset(result.labels), space.sizes)
+    problem: tuple[Any, Any, Any] = (
+        [frozenset(labels) for labels in factors],
+        frozenset(result),
+        sizes,
+    )
     searches: list[Any] = [paths.greedy]
-    if len(operands) <= DYNAMIC_OPERANDS:
-        outer = len(operands) <= EXHAUSTIVE_OPERANDS
+    if len(factors) <= DYNAMIC_OPERANDS:
+        outer = len(factors) <= EXHAUSTIVE_OPERANDS
         searches[:0] = [
             paths.DynamicProgramming(minimize=f"combo-{weight}", search_outer=outer)
             for weight in ELEMENT_WEIGHTS
         ]
-    return list(dict.fromkeys(tuple(map(tuple, search(*problem))) for search in searches))
+    else:
+        searches += [_randomised(len(factors))]
+    return list(dict.fromkeys(follow_path(search(*problem), len(factors)) for search in searches))
+
+
+def _randomised(factors: int) -> Any:
+    """Greedy searches with seeded noise, fewer of them for larger networks."""
+    from opt_einsum.path_random import RandomGreedy
+
+    return RandomGreedy(max_repeats=max(2, min(32, 4000 // factors)))
+
+
+def follow_path(path: Path, factors: int) -> Merges:
+    pool, merges = list(range(factors)), []
+    for positions in path:
+        first, *others = (pool[position] for position in positions)
+        for position in sorted(positions, reverse=True):
+            del pool[position]
+        for other in others:
+            merges.append((first, other))
+            first = factors + len(merges) - 1
+        pool.append(first)
+    return tuple(merges)
+
+
+def rerooted(merges: Merges, leaves: Sequence[int]) -> Merges:
+    """The same tree, to compute another of the network's tensors from all the rest.
+
+    In the old numbering, the result is the leaf after the last factor. `leaves` gives the old number
+    of each new factor, and then of the new result. The two orders then share most intermediates.
+    """
+    count = len(merges) + 1
+    members = [frozenset([leaf]) for leaf in range(count)]
+    for one, other in merges:
+        members.append(members[one] | members[other])
+    everything = frozenset(range(count + 1))
+    clusters = [everything - group if leaves[-1] in group else group for group in members]
+    number = {leaf: position for position, leaf in enumerate(leaves[:-1])}
+    result: list[tuple[int, int]] = []
+    for cluster in sorted(clusters, key=len):
+        if len(parts := sorted({number[leaf] for leaf in cluster})) == 2:
+            result.append((parts[0], parts[1]))
+            number.update(dict.fromkeys(cluster, count + len(result) - 1))
+    return tuple(result)

@@ -7,12 +7,14 @@ operations, `Nest` and `Transpose`, and every schedule is an arrangement of them
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from einfuse.dtypes import DType
-from einfuse.planning.sizes import Size
-from einfuse.planning.target import Target
+from einfuse.planning.bodies import Body
+from einfuse.planning.sizes import Size, round_up
+from einfuse.planning.target import CACHE_LINE, Target
 from einfuse.program.graph import Label, Labels
 
 STREAMED_BYTES = 16
@@ -39,6 +41,7 @@ class View:
     """Bytes from a real part to its imaginary part, where they are not side by side."""
     part_stride: Size = 0
     """For partial sums, bytes from those of one part of the split loop to those of the next."""
+    offset: Size = 0
 
     @property
     def unit(self) -> int:
@@ -62,10 +65,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Nest:
-    """`views[0] = sum(product(views[1:]))`, one register tile of the result at a time.
-
-    With no factors it writes zeros, and with one factor and no sum it is a copy.
-    """
+    """`views[0] = reduction(body(views[1:]))`, one register tile of the result at a time."""
 
     dtype: DType
     views: tuple[View, ...]
@@ -76,13 +76,17 @@ class Nest:
     continues: Labels = ()
     """Blocked labels that are summed. After their first block, the result is added to."""
 
+    body: Body = None
+    reduction: str = "add"
+    adds: bool = False
+    """Whether the result is added to even on the first block."""
     bypasses_caches: bool = False
     """Whether to store straight to memory, wherever the result is aligned to `STREAMED_BYTES`."""
 
     @property
     def prefetches(self) -> bool:
         """Whether its tiles take long enough to have time for prefetching."""
-        return bool(self.summed) or len(self.views) > 2
+        return bool(self.summed) or len(self.views) > 2 or self.body is not None
 
 
 @dataclass(frozen=True)
@@ -157,12 +161,44 @@ class Stage:
     local_bytes: int
     blocks_per_task: int
     """The fewest innermost blocks that are worth a task."""
+    blocks_per_check: int
+    """How many to run between looks at whether the call has been interrupted."""
 
     @property
     def operations(self) -> list[Operation]:
         """In the order that they first run."""
         way_in = [operation for level in self.levels for operation in level.before]
         return way_in + [operation for level in self.levels[::-1] for operation in level.after]
+
+
+@dataclass(frozen=True)
+class Guard:
+    """Fails the call unless the one element of a view, the largest of some indices, is in range."""
+
+    largest: View
+    limit: Size
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Runs some items for each slice of a label, with each argument moved on by its stride."""
+
+    name: str
+    count: int
+    strides: dict[int, Size]
+    items: tuple[Item, ...]
+
+
+Item = Stage | Guard | Repeat
+
+
+def all_stages(items: Sequence[Item]) -> list[Stage]:
+    nested = [
+        all_stages(i.items) if isinstance(i, Repeat) else [i]
+        for i in items
+        if not isinstance(i, Guard)
+    ]
+    return [stage for stages in nested for stage in stages]
 
 
 @dataclass(frozen=True)
@@ -177,11 +213,19 @@ class Requirements:
     """Scratch for one thread."""
     threads: int
 
+    def offsets(self, value: Callable[[Size], int]) -> list[int]:
+        """Where in the scratch each slot starts, then the threads' own, and then where it ends."""
+        found = [0]
+        for slot in self.slots:
+            found.append(found[-1] + round_up(max(map(value, slot)), CACHE_LINE))
+        return [*found, found[-1] + self.local_bytes * self.threads]
+
 
 @dataclass(frozen=True)
 class Plan:
     target: Target
-    stages: tuple[Stage, ...]
+    items: tuple[Item, ...]
+    arguments: int
     symbols: int
     slot_of: dict[Buffer, int]
     requirements: Requirements

@@ -6,100 +6,153 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
 
-from einfuse.dtypes import UNSIGNED
-from einfuse.planning.fusion import Choice, Fusion
-from einfuse.planning.order import propose_paths
-from einfuse.planning.plan import Buffer, Plan, Requirements, Stage, View
+from einfuse.errors import AllocationError
+from einfuse.planning import places
+from einfuse.planning.bodies import Constant, Sparse, applications
+from einfuse.planning.choice import Choice, arithmetic_cycles
+from einfuse.planning.fusion import choose_stages
+from einfuse.planning.inlining import inline
+from einfuse.planning.lowering import lower
+from einfuse.planning.merging import merge_labels
+from einfuse.planning.plan import Guard, Item, Plan, Repeat, Requirements, all_stages
+from einfuse.planning.products import pairwise_variants
 from einfuse.planning.scratch import shared_slots
 from einfuse.planning.signature import Signature
-from einfuse.planning.sizes import Size
+from einfuse.planning.sizes import Size, expected
+from einfuse.planning.slicing import choose_slices
 from einfuse.planning.stage import build_stage
-from einfuse.planning.steps import Space, Step, follow_path, simplify, stored, sum_lone_labels
+from einfuse.planning.steps import Space, Step, stored
 from einfuse.planning.target import Settings
-from einfuse.program.graph import Contraction, Label, Program
+from einfuse.program.graph import Label, Program
 
 
 def make_plan(program: Program, signature: Signature, settings: Settings) -> Plan:
-    planner = _Planner(settings)
-    inputs = len(program.inputs)
-    arguments = {node: n for n, node in enumerate((*range(inputs), *program.results))}
-    for index, node in enumerate(program.nodes[inputs:], inputs):
-        assert isinstance(node, Contraction)
-        labels: dict[Label, Label] = {}
-        views = []
-        for source, term in zip((index, *node.operands), (node.output, *node.terms), strict=True):
-            position = arguments[source]
-            strides: dict[Label, Size] = {}
-            for name, dimension, stride in zip(
-                term, signature.axes[source], signature.strides[position], strict=True
-            ):
-                # An axis of size 1 is broadcast, and a repeated label walks a diagonal.
-                if dimension:
-                    if name not in labels:
-                        extent = signature.extents[dimension]
-                        labels[name] = planner.space.add(node.names[name], extent)
-                    strides[labels[name]] = strides.get(labels[name], 0) + stride
-            views.append(View(Buffer("argument", position), signature.dtypes[position], strides))
-        planner.add_contraction(node, views)
-    return planner.finish(signature)
+    space = Space()
+    steps = merge_labels(lower(program, signature, space), space)
+    variants = [inline(variant) for variant in pairwise_variants(steps, space)]
+    variants.sort(key=lambda steps: sum(arithmetic_cycles(step, space, settings) for step in steps))
+    planner = _Planner(space.copy(), settings)
+    plan = planner.finish(planner.items(variants), signature)
+    limit = settings.memory_limit
+    if limit is None or _scratch(plan) <= limit:
+        return plan
+
+    least = _scratch(plan)
+    # Fusion and padding make the true figure hard to foresee, so aim lower until it fits.
+    for share in (0.8, 0.4, 0.1, 0) if _can_slice(steps) else ():
+        planner = _Planner(
+            space.copy(), replace(settings, schedule=settings.schedule if share else "stream")
+        )
+        blocks = choose_slices(variants[0], space, int(limit * share))
+        plan = planner.finish(planner.sliced(variants[0], blocks), signature)
+        if (least := min(least, _scratch(plan))) <= limit:
+            return plan
+    raise AllocationError(f"the intermediates need {least:,} bytes, and the limit is {limit:,}")
+
+
+def _scratch(plan: Plan) -> int:
+    return plan.requirements.offsets(expected)[-1]
+
+
+def _can_slice(steps: Sequence[Step]) -> bool:
+    """Only a lone contraction, which is a tree from arguments to its result."""
+    return (
+        len(steps) == 1 and steps[0].body is None and not any(f.pattern for f in steps[0].factors)
+    )
 
 
 class _Planner:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.space = Space()
-        self.stages: list[Stage] = []
+    def __init__(self, space: Space, settings: Settings) -> None:
+        self.space, self.settings = space, settings
         self.ranges: list[tuple[Size, int, int]] = []
         self.flops = self.bytes_moved = 0
+        self.repeats = 1
 
-    def add_contraction(self, node: Contraction, views: Sequence[View]) -> None:
-        """Add the stages for one node. `views` are its result, then its operands."""
-        space, dtype = self.space, node.dtype
-        if space.volume(views[0].strides) == 0:
-            return
-        if any(space.volume(view.strides) == 0 for view in views):
-            views = views[:1]
-        elif len(views) == 2 and len(node.output) == len(set(node.terms[0])):
-            if views[0].dtype == views[1].dtype == dtype and dtype.size in UNSIGNED:
-                # A copy moves bits, whatever they mean.
-                dtype = UNSIGNED[dtype.size]
-                views = [replace(view, dtype=dtype) for view in views]
-        result, *operands = map(stored, simplify(views, space))
-        sums, operands = sum_lone_labels(dtype, result, operands)
-        paths = [node.path] if node.path and operands else propose_paths(result, operands, space)
-        trees = [sums + follow_path(dtype, result, operands, path) for path in paths]
-
+    def items(self, variants: Sequence[Sequence[Step]]) -> list[Item]:
+        """The stages for the cheapest of several equivalent lists of steps."""
         best = Choice(inf, ())
-        searches = [Fusion(steps, space, self.settings) for steps in trees]
-        for search in sorted(searches, key=lambda search: search.floor):
-            if search.floor < best.cycles:
-                best = min(best, search.choose(best.cycles), key=lambda choice: choice.cycles)
-        self._add_stages(best)
-
-    def _add_stages(self, choice: Choice) -> None:
-        for blocking in choice.blockings:
-            built = build_stage(blocking, self.settings.threads)
-            self.stages.append(built.stage)
+        for steps in variants:
+            if (
+                steps
+                and sum(arithmetic_cycles(s, self.space, self.settings) for s in steps)
+                < best.cycles
+            ):
+                choice = choose_stages(steps, self.space, self.settings, best.cycles)
+                best = min(best, choice, key=lambda choice: choice.cycles)
+        assert best.blockings or not any(variants)
+        items: list[Item] = []
+        for blocking in best.blockings:
+            draft, built = blocking.draft, build_stage(blocking, self.settings.threads)
             self.ranges += built.ranges
-            group = blocking.draft.group
-            self.flops += sum(map(self._flops, group.steps))
-            for place in (*group.sources.values(), *blocking.draft.exports.values()):
-                self.bytes_moved += self.space.volume(place.labels) * place.dtype.size
-            for merge in built.merges:
-                self._add_stages(Fusion([merge], self.space, self.settings).choose())
+            self.flops += self.repeats * sum(map(self._flops, draft.group.steps))
+            self.bytes_moved += self.repeats * sum(draft.memory_bytes())
+            items += [item for step in built.first for item in self.items([[step]])]
+            items.append(built.stage)
+            items += [item for step in built.merges for item in self.items([[step]])]
+            for step in draft.group.steps:
+                if step.limit is not None and (view := draft.exports[step.result].view):
+                    items.append(Guard(view, step.limit))
+        return items
+
+    def sliced(self, steps: Sequence[Step], blocks: dict[Label, int]) -> list[Item]:
+        """The stages for one slice of a tree, inside loops over all the slices."""
+        space, root = self.space, steps[-1]
+        extents = {label: space.sizes[label] for label in blocks}
+        for label, block in blocks.items():
+            self.ranges.append((space.extents[label], extents[label], extents[label]))
+            self.repeats *= extents[label] // block
+            space.resize(label, block)
+        arguments = [
+            value.view for step in steps for value in (step.result, *step.factors) if value.view
+        ]
+
+        def repeat(items: list[Item], labels: Sequence[Label]) -> list[Item]:
+            for label in labels:
+                strides = {
+                    v.buffer.position: v.strides[label] * blocks[label]
+                    for v in arguments
+                    if label in v.strides
+                }
+                items = [
+                    Repeat(
+                        space.names[label], extents[label] // blocks[label], strides, tuple(items)
+                    )
+                ]
+            return items
+
+        kept = [label for label in blocks if label in root.result.labels]
+        summed = [label for label in blocks if label not in kept]
+        if not summed:
+            return repeat(self.items([steps]), kept)
+        total, wide = root.result, root.dtype.doubled
+        if total.dtype != wide:
+            view = places.shared(
+                places.Place(wide, total.labels, total.labels), space, apart=False
+            ).view
+            total = stored(view) if view else total
+        first = self.items([[Step(wide, total, (), Constant(wide, 0))]])
+        each = self.items([[*steps[:-1], replace(root, result=total, adds=True)]])
+        last = [] if total is root.result else self.items([[Step(wide, root.result, (total,))]])
+        return repeat([*first, *repeat(each, summed), *last], kept)
 
     def _flops(self, step: Step) -> int:
         multiply, add = (6, 2) if step.dtype.parts == 2 else (1, 1)
         each = multiply * max(len(step.factors) - 1, 0) + add * bool(step.summed)
+        if isinstance(step.body, Sparse):
+            each = step.body.terms * (multiply * len(step.factors) + add)
+        elif step.body is not None:
+            each = add * (sum(1 for _ in applications(step.body)) + bool(step.summed))
         return each * self.space.volume(step.labels)
 
-    def finish(self, signature: Signature) -> Plan:
-        slot_of, slots = shared_slots(self.stages)
-        local_bytes = max((stage.local_bytes for stage in self.stages), default=0)
+    def finish(self, items: Sequence[Item], signature: Signature) -> Plan:
+        stages = all_stages(items)
+        slot_of, slots = shared_slots(stages)
+        local_bytes = max((stage.local_bytes for stage in stages), default=0)
         needs = Requirements(tuple(self.ranges), slots, local_bytes, self.settings.threads)
         return Plan(
             self.settings.target,
-            tuple(self.stages),
+            tuple(items),
+            len(signature.dtypes),
             signature.symbols,
             slot_of,
             needs,

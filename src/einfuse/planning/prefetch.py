@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from math import prod
 
+from einfuse.planning.bodies import Lookup
 from einfuse.planning.plan import Axis, Level, Loop, Nest, Prefetch, View
 from einfuse.planning.sizes import Size, ceil_div, expected
-from einfuse.planning.steps import Space, stored
+from einfuse.planning.steps import Space, by_stride
 from einfuse.planning.target import CACHE_LINE, Target
 from einfuse.program.graph import Label
 
@@ -34,6 +35,7 @@ def plan_prefetches(
         return ()
     operations = [operation for level in levels for operation in level.before + level.after]
     bypassed = {op.views[0] for op in operations if isinstance(op, Nest) and op.bypasses_caches}
+    bypassed |= {op.views[not op.body.scatters] for op in nests if isinstance(op.body, Lookup)}
     found = []
     for view in dict.fromkeys(view for operation in operations for view in operation.views):
         depth = max(
@@ -68,7 +70,7 @@ def _tiles(nest: Nest, blocks: Mapping[Label, int]) -> int:
 def _prefetch(view: View, depth: int, blocks: Mapping[Label, int], tiles: int) -> Prefetch:
     run = view.dtype.size
     rows: list[tuple[int, Size]] = []
-    for label in reversed(stored(view).labels):
+    for label in reversed(by_stride(view.strides)):
         stride = view.strides[label]
         if not rows and 0 <= expected(stride) <= max(run, CACHE_LINE):
             run = max(run, expected(stride) * blocks[label])

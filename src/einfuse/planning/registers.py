@@ -10,7 +10,6 @@ from operator import mul
 from typing import NamedTuple
 
 from einfuse.dtypes import DType
-from einfuse.planning.costs import multiply_cycles
 from einfuse.planning.sizes import round_up
 from einfuse.planning.target import Target
 
@@ -49,6 +48,8 @@ class Sum(NamedTuple):
     """Whether the vectors lie along it, so that one result can have several totals in flight."""
     weights: tuple[float, ...]
     """For each factor, the load slots that reading it once takes up."""
+    cycles: float
+    """For one term."""
 
 
 def choose_tile(sides: Sequence[Side], total: Sum, dtype: DType, target: Target) -> list[int]:
@@ -69,12 +70,11 @@ def choose_tile(sides: Sequence[Side], total: Sum, dtype: DType, target: Target)
 def _search(sides: tuple[Side, ...], total: Sum, dtype: DType, target: Target) -> tuple[int, ...]:
     if not sides:
         return ()
-    depth, streams, along_sum, weights = total
+    depth, streams, along_sum, weights, multiply = total
     registers = target.registers // dtype.parts
     factors = range(len(sides[0].moves))
     moving = [[n for n, side in enumerate(sides) if side.moves[factor]] for factor in factors]
     private = [[n for n in axes if not all(sides[n].moves)] for axes in moving]
-    multiply = multiply_cycles(dtype, len(factors))
 
     @cache
     def tile_cycles(tile: tuple[int, ...]) -> float:
@@ -108,7 +108,10 @@ def _search(sides: tuple[Side, ...], total: Sum, dtype: DType, target: Target) -
         return prod(tile) + sum(held[:-1]) + 1 <= registers
 
     largest = registers - 1 if depth > 1 else PLAIN_TILE // dtype.parts
-    return min(filter(fits, _tiles([side.count for side in sides], largest)), key=cycles)
+    # A long body has enough in flight by itself, and would take long to compile many times over.
+    largest = max(min(largest, int(target.unroll_budget / 4 / multiply)), 1)
+    tiles = filter(fits, _tiles([side.count for side in sides], largest))
+    return min(tiles, key=cycles, default=(1,) * len(sides))
 
 
 def _tiles(counts: Sequence[int], largest: int) -> Iterator[tuple[int, ...]]:

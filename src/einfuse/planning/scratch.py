@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from einfuse.planning.draft import Place
+from einfuse.planning.places import Place
 from einfuse.planning.plan import Buffer, Level, Operation, Stage, View
 from einfuse.planning.sizes import Size, expected, round_up
 from einfuse.planning.target import CACHE_LINE, Target

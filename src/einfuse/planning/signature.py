@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from einfuse.dtypes import DType
 from einfuse.planning.sizes import Size, symbol
+from einfuse.program.dimensions import Dimensions
 from einfuse.program.graph import Program
-from einfuse.program.shapes import Dimensions
 
 LARGEST_CONSTANT_GAP = 256
 """A stride that does not follow from the extents is an argument, if it is more bytes than this."""
@@ -32,6 +32,7 @@ class Signature:
     dtypes: tuple[DType, ...]
     strides: tuple[tuple[Size, ...], ...]
     symbols: int
+    details: tuple[tuple[int, object], ...]
 
 
 def make_signature(
@@ -65,4 +66,6 @@ def make_signature(
             dense_value = stride * shape[axis]
         all_strides.append(tuple(strides))
     dtypes = tuple([layout.dtype for layout in layouts])
-    return Signature(extents, dimensions.axes, dtypes, tuple(all_strides), len(values)), values
+    return Signature(
+        extents, dimensions.axes, dtypes, tuple(all_strides), len(values), dimensions.details
+    ), values

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from math import prod
 
@@ -51,6 +51,13 @@ def expected(size: Size) -> int:
 
 def evaluate(size: Size, values: Sequence[int]) -> int:
     return sum([prod([values[n] for n in symbols], start=c) for symbols, c in _terms(size)])
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = result * size
+    return result
 
 
 def ceil_div(count: int, divisor: int) -> int:

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field, replace
 from math import ceil, prod
 
 from einfuse.planning.blocking import Blocking
-from einfuse.planning.draft import Action, Place, share
+from einfuse.planning.bodies import Constant, Lookup
+from einfuse.planning.draft import Action
 from einfuse.planning.operations import make_operation
+from einfuse.planning.places import Place, part_view, shared
 from einfuse.planning.plan import Level, Loop, Operation, Stage, View
 from einfuse.planning.prefetch import plan_prefetches
 from einfuse.planning.scratch import block_view, local_offsets
 from einfuse.planning.sizes import Size, ceil_div
-from einfuse.planning.steps import Space, Step, stored
+from einfuse.planning.steps import Space, Step, Value, stored
 from einfuse.planning.traffic import depth_of
 from einfuse.program.graph import Label
 
@@ -27,6 +29,8 @@ class Built:
 
     stage: Stage
     ranges: list[tuple[Size, int, int]] = field(default_factory=list)
+    first: list[Step] = field(default_factory=list)
+    """Steps that clear its partial sums, where it adds to them."""
     merges: list[Step] = field(default_factory=list)
     """Steps that add up its partial sums."""
 
@@ -49,49 +53,70 @@ def build_stage(blocking: Blocking, threads: int) -> Built:
         if label not in loops and space.is_variable(label):
             blocks[label] = 1 << (blocks[label] - 1).bit_length()
             ranges.append((space.extents[label], 0, blocks[label]))
-    places = dict.fromkeys(place for action in draft.actions for place in action.places)
-    views = {place: place.view or block_view(place, blocks, target) for place in places}
+    wholes = dict.fromkeys(place.whole for action in draft.actions for place in action.places)
+    whole_views = {place: place.view or block_view(place, blocks, target) for place in wholes}
 
-    merges = []
+    def view_of(place: Place) -> View:
+        return (
+            part_view(whole_views[place.whole], place.part_of[1])
+            if place.part_of
+            else whole_views[place]
+        )
+
     if split is not None:
         count = parts[split] or 1
         ranges.append((space.extents[split], (count - 1) * blocks[split] + 1, UNBOUNDED))
         part = space.add("part", count)
-        for action in draft.actions:
-            if action.places[0].view is not None:
-                views[action.places[0]], merge = _partial_sums(action, part, space)
-                merges.append(merge)
 
+    first, merges = [], []
     before: list[list[Operation]] = [[] for _ in range(len(loops) + 1)]
     after: list[list[Operation]] = [[] for _ in range(len(loops) + 1)]
     written_at: dict[Place, int] = {}
     for action in draft.actions:
-        depth = written_at[action.places[0]] = depth_of(action, list(loops))
-        waits = any(written_at.get(place, 0) > depth for place in action.places[1:])
-        operation = make_operation(action, [views[p] for p in action.places], loops, space, target)
+        views, step, result = list(map(view_of, action.places)), action.finishes, action.places[0]
+        adds = step is not None and step.adds
+        if step is not None and result.view is not None and split in step.summed:
+            views[0], partial = _partial_sums(action, part, space)
+            merges.append(
+                Step(action.dtype, stored(result.view), (partial,), None, step.reduction, adds)
+            )
+            adds = isinstance(step.body, Lookup)
+            first += [Step(action.dtype, partial, (), Constant(action.dtype, 0))] * adds
+        depth = written_at[result.whole] = depth_of(action, list(loops))
+        waits = any(written_at.get(place.whole, 0) > depth for place in action.places[1:])
+        operation = make_operation(action, views, loops, space, target, adds=adds)
         (after if waits else before)[depth].append(operation)
     levels = tuple(Level(tuple(b), tuple(a)) for b, a in zip(before, after, strict=True))
 
     count = prod([ceil_div(space.sizes[label], loop.block) for label, loop in loops.items()])
     least = max(target.task_cycles, min(estimate.setup / SETUP_SHARE, estimate.work / threads))
-    # A power of two, so that plans for nearby sizes come out the same and share their code.
-    per_task = 1 << (ceil(least * count / estimate.work).bit_length() - 1)
+    # Powers of two, so that plans for nearby sizes come out the same and share their code.
+    per_task, per_check = (
+        1 << (ceil(cycles * count / estimate.work).bit_length() - 1)
+        for cycles in (least, target.check_cycles)
+    )
     steps = tuple(space.spell(step) for step in draft.group.steps)
     offsets, size = local_offsets(levels)
     nested = tuple(loops.values())
     prefetches = plan_prefetches(nested, levels, space, target)
-    stage = Stage(draft.schedule, steps, nested, levels, prefetches, offsets, size, per_task)
-    return Built(stage, ranges, merges)
+    stage = Stage(
+        draft.schedule, steps, nested, levels, prefetches, offsets, size, per_task, per_check
+    )
+    return Built(stage, ranges, first, merges)
 
 
-def _partial_sums(action: Action, part: Label, space: Space) -> tuple[View, Step]:
-    """A view that stands in for an action's result, and the step that merges it into the real one."""
+def _partial_sums(action: Action, part: Label, space: Space) -> tuple[View, Value]:
+    """A view that stands in for an action's result in one part, and the value of all the parts."""
     home = action.places[0]
     assert home.view is not None
     # The action was vectorised for the real result, so the same run must be contiguous here.
     run = action.vector if home.run[-len(action.vector) :] == action.vector else home.run
-    partial = share(Place(action.dtype, (part, *home.labels), run), space).view
+    labels = (
+        part,
+        *(label for label in home.view.strides if label not in home.labels),
+        *home.labels,
+    )
+    partial = shared(Place(action.dtype, labels, run), space).view
     assert partial is not None
-    strides = {label: partial.strides[label] for label in home.labels}
-    view = replace(partial, strides=strides, part_stride=partial.strides[part])
-    return view, Step(action.dtype, stored(home.view), (stored(partial),))
+    strides = {label: partial.strides[label] for label in labels[1:]}
+    return replace(partial, strides=strides, part_stride=partial.strides[part]), stored(partial)

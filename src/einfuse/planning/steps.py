@@ -1,29 +1,54 @@
-"""Lowers a contraction to steps: products of a few values, summed over some labels."""
+"""Steps, which the planner arranges: a body at each point of some labels, reduced over a few."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import prod
 
 from einfuse.dtypes import DType
+from einfuse.planning.bodies import Body, Lookup, Sparse, Special, applications
 from einfuse.planning.plan import View
 from einfuse.planning.sizes import Size, expected
-from einfuse.program.graph import Label, Labels, Path
+from einfuse.program.graph import Label, Labels, Path, Pattern
 
-MAX_FACTORS = 4
-"""More factors in a step save a trip through scratch, and crowd the registers."""
+Position = tuple[Size, dict[Label, Size]]
+"""Along one axis: an offset, and how far each label moves."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Value:
-    """An operand or result, which has a view, or an intermediate, which the planner places."""
+    """An argument, which has a view; an intermediate, which the planner places; or part of one."""
 
     dtype: DType
     labels: Labels
     view: View | None = None
+    base: Value | None = None
+    index: dict[Label, Position] = field(default_factory=dict)
+    """For each label of the base, where in it this value lies."""
+    in_pieces: bool = False
+    """Whether it is written by more than one step, or through other values."""
+    in_memory: bool = False
+    """Whether all of it must exist before any of it is read."""
+    pattern: tuple[Pattern, tuple[Label | None, ...]] | None = None
+    """For a sparse constant, its elements and the label of each of its axes."""
+
+    @property
+    def whole(self) -> Value:
+        return self.base or self
+
+    @property
+    def owner(self) -> object:
+        """What two values must share to be able to overlap."""
+        return self.view.buffer if self.view else self.whole
+
+    def passes(self, label: Label) -> bool:
+        """Whether a block of this label here is the same block of it in the whole."""
+        if self.base is None:
+            return label in self.labels
+        uses = sum(label in moves for _, moves in self.index.values())
+        return uses == 1 and self.index.get(label) == (0, {label: 1})
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,15 +56,40 @@ class Step:
     dtype: DType
     result: Value
     factors: tuple[Value, ...]
+    body: Body = None
+    reduction: str = "add"
+    adds: bool = False
+    """Whether it adds to what the result holds."""
+    path: Path | None = None
+    """For a product of many factors, the order that the caller chose."""
+    limit: Size | None = None
+    """Its result is the largest of some indices, and the call must fail unless that is below this."""
+    after: Value | None = None
+    """The result of such a step, which it must wait for."""
+
+    @cached_property
+    def core(self) -> Labels:
+        return self.body.core if isinstance(self.body, Special) else ()
 
     @cached_property
     def summed(self) -> Labels:
         found = unique(label for factor in self.factors for label in factor.labels)
-        return tuple(label for label in found if label not in self.result.labels)
+        return tuple(n for n in found if n not in self.result.labels and n not in self.core)
 
     @cached_property
     def labels(self) -> Labels:
-        return self.result.labels + self.summed
+        """Those outside the core."""
+        return tuple(label for label in self.result.labels if label not in self.core) + self.summed
+
+    @cached_property
+    def widest(self) -> DType:
+        """The type that decides how many lanes its vectors have."""
+        types = [dtype for node in applications(self.body) for dtype in node.types]
+        return max((t.arithmetic for t in (self.dtype, *types)), key=lambda dtype: dtype.real.size)
+
+    @property
+    def is_plain(self) -> bool:
+        return not isinstance(self.body, Special) and self.limit is None
 
 
 @dataclass
@@ -53,8 +103,15 @@ class Space:
 
     def add(self, name: str, extent: Size) -> Label:
         label = len(self.extents)
-        self.extents[label], self.names[label], self.sizes[label] = extent, name, expected(extent)
+        self.names[label] = name
+        self.resize(label, extent)
         return label
+
+    def resize(self, label: Label, extent: Size) -> None:
+        self.extents[label], self.sizes[label] = extent, expected(extent)
+
+    def copy(self) -> Space:
+        return Space(dict(self.extents), dict(self.names), dict(self.sizes))
 
     def volume(self, labels: Iterable[Label]) -> int:
         return prod([self.sizes[label] for label in labels])
@@ -67,100 +124,31 @@ class Space:
             " ".join(self.names[label] for label in value.labels)
             for value in (*step.factors, step.result)
         )
-        return f"{', '.join(factors)} -> {result}"
+        verbs = [node.operation for node in applications(step.body)][::-1]
+        if isinstance(step.body, Sparse):
+            verbs = [f"{step.body.terms} non-zeros"]
+        elif isinstance(step.body, Special):
+            scatters = isinstance(step.body, Lookup) and step.body.scatters
+            verbs = [
+                "scatter" if scatters else "gather" if isinstance(step.body, Lookup) else "invert"
+            ]
+        verbs += (
+            ["check indices"]
+            if step.limit is not None
+            else [step.reduction] * (step.reduction != "add")
+        )
+        return f"{', '.join(factors)} -> {result}" + (f"  ({', '.join(verbs)})" if verbs else "")
 
 
 def unique(labels: Iterable[Label]) -> Labels:
     return tuple(dict.fromkeys(labels))
 
 
+def by_stride(strides: Mapping[Label, Size]) -> Labels:
+    """From the largest stride to the smallest."""
+    return tuple(sorted(strides, key=lambda label: -abs(expected(strides[label]))))
+
+
 def stored(view: View) -> Value:
-    """The value that a view holds, with its labels from the largest stride to the smallest."""
-    labels = sorted(view.strides, key=lambda label: -abs(expected(view.strides[label])))
-    return Value(view.dtype, tuple(labels), view)
-
-
-def simplify(views: Sequence[View], space: Space) -> list[View]:
-    """Drop broadcast axes, and merge labels that are adjacent in every view. The result is first."""
-    layouts = [dict(view.strides) for view in views]
-    holders: dict[Label, list[dict[Label, Size]]] = defaultdict(list)
-    for strides in layouts:
-        for label in strides:
-            holders[label].append(strides)
-    for label, holding in holders.items():
-        # One view keeps even a broadcast label, so that its terms are still counted.
-        holders[label] = [strides for strides in holding if strides[label] != 0] or holding[:1]
-        for strides in holding:
-            if not any(strides is holder for holder in holders[label]):
-                del strides[label]
-
-    pending = list(holders)
-    while pending:
-        inner = pending.pop()
-        holding = holders.get(inner, [])
-        for outer in list(holding[0]) if holding else ():
-            if (
-                outer != inner
-                and len(holders[outer]) == len(holding)
-                and all(s.get(outer) == s[inner] * space.extents[inner] for s in holding)
-            ):
-                name = space.names[outer] + space.names[inner]
-                merged = space.add(name, space.extents[outer] * space.extents[inner])
-                for strides in holding:
-                    strides[merged] = strides.pop(inner)
-                    del strides[outer]
-                holders[merged] = holders.pop(inner)
-                del holders[outer]
-                pending.append(merged)
-                break
-    return [replace(view, strides=strides) for view, strides in zip(views, layouts, strict=True)]
-
-
-def sum_lone_labels(
-    dtype: DType, result: Value, operands: Sequence[Value]
-) -> tuple[list[Step], list[Value]]:
-    """Steps that sum the labels which only one operand has, and the operands that are left."""
-    uses = Counter(label for value in (result, *operands) for label in value.labels)
-    steps, remaining = [], list(operands)
-    for position, operand in enumerate(operands):
-        kept = tuple(label for label in operand.labels if uses[label] > 1)
-        if kept != operand.labels and len(operands) > 1:
-            remaining[position] = Value(dtype, kept)
-            steps.append(Step(dtype, remaining[position], (operand,)))
-    return steps, remaining
-
-
-def follow_path(dtype: DType, result: Value, operands: Sequence[Value], path: Path) -> list[Step]:
-    """One step for each pair that the path multiplies, with plain products folded into their users."""
-    uses = Counter(label for value in (result, *operands) for label in value.labels)
-    pool = list(operands)
-    makers: dict[Value, Step] = {}
-
-    def multiply(factors: list[Value], *, last: bool) -> Value:
-        uses.subtract(label for factor in factors for label in factor.labels)
-        labels = unique(label for factor in factors for label in factor.labels)
-        value = result if last else Value(dtype, tuple(label for label in labels if uses[label]))
-        uses.update(value.labels)
-        for factor in list(factors):
-            maker = makers.get(factor)
-            if (
-                maker is not None
-                and not maker.summed
-                and len(factor.labels) == len(labels)
-                and len(factors) + len(maker.factors) - 1 <= MAX_FACTORS
-            ):
-                factors.remove(factor)
-                factors[:0] = makers.pop(factor).factors
-        makers[value] = Step(dtype, value, tuple(factors))
-        return value
-
-    for positions in path:
-        first, *others = (pool[position] for position in positions)
-        for position in sorted(positions, reverse=True):
-            del pool[position]
-        for other in others:
-            first = multiply([first, other], last=not pool and other is others[-1])
-        pool.append(first)
-    if result not in makers:
-        multiply(pool, last=True)
-    return list(makers.values())
+    """The value that a view holds."""
+    return Value(view.dtype, by_stride(view.strides), view)

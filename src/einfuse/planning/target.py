@@ -40,6 +40,10 @@ class Target:
     """Starting on a new run of memory takes as long as reading this much of one."""
     unroll_budget: int = 96
     """Multiply-adds in one unrolled tile. More saves loop overhead and costs compile time."""
+    sparse_unroll_budget: int = 400
+    """The same for a sparse constant. A larger one is read from tables, in a loop."""
+    check_cycles: int = 4_000_000
+    """Work between looks at whether the call has been interrupted."""
     task_cycles: int = 12_000
     """The least work that is worth handing to another thread."""
     handoff_cycles: int = 2500

@@ -7,7 +7,8 @@ from math import gcd, prod
 from typing import NamedTuple
 
 from einfuse.planning.costs import Blocks, action_cycles, volume
-from einfuse.planning.draft import SHALLOW_SUM, Action, Draft, Place
+from einfuse.planning.draft import SHALLOW_SUM, Action, Draft
+from einfuse.planning.places import Place
 from einfuse.planning.prefetch import STREAMING_REUSE
 from einfuse.planning.sizes import ceil_div, expected
 from einfuse.planning.target import CACHE_LINE, Settings, Target
@@ -46,6 +47,8 @@ class Estimate(NamedTuple):
     """Cycles on one thread, if every block fitted in cache."""
     footprint: int
     """Bytes touched in one pass of the innermost loop."""
+    scratch: int
+    """Those of them that are in the thread's own scratch."""
     setup: float
     """Cycles that every task repeats."""
     sharing: Sharing
@@ -79,12 +82,13 @@ class Model:
         self.threads = settings.threads
         self.summed = {label for action in self.actions for label in action.summed}
         memory = {place for action in self.actions for place in action.places if place.view}
-        self.far_rate = _rate(self.target, sum(self._bytes(place, self.sizes) for place in memory))
+        self.far_rate = _rate(self.target, sum(draft.memory_bytes()))
         largest = max(volume(place.labels, self.sizes) for place in memory)
-        steps = sum(volume(step.labels, self.sizes) for step in draft.group.steps)
+        steps = sum(volume(step.labels + step.core, self.sizes) for step in draft.group.steps)
         is_streaming = steps <= STREAMING_REUSE * largest
         self.run_start = self.target.run_start_bytes * (UNAIDED_RUN_FACTOR if is_streaming else 1)
-        self.exported = sum(self._bytes(place, self.sizes) for place in draft.exports.values())
+        self.written = [action.places[0] for action in self.actions if action.places[0].view]
+        self.crowd = self._crowd()
         self._known: list[dict[tuple[int, ...], _Block]] = [{} for _ in self.actions]
 
     def estimate(self, blocks: Blocks) -> Estimate:
@@ -92,7 +96,8 @@ class Model:
         trips = [ceil_div(self.sizes[label], blocks[label]) for label in loops]
         depths = [depth_of(action, loops) for action in self.actions]
         pieces = [self._block(n, blocks) for n in range(len(self.actions))]
-        footprint = max(piece.scratch for piece in pieces)
+        crowd = sum([self._bytes(place, blocks) for place in self.crowd])
+        footprint = scratch = max(crowd, *[piece.scratch for piece in pieces])
         for piece, depth in zip(pieces, depths, strict=True):
             if depth == len(loops):
                 footprint += sum(touch.size for touch in piece.touches)
@@ -123,7 +128,22 @@ class Model:
             near + far * (1 - hidden) for near, far in zip(by_depth, far_by_depth, strict=True)
         ]
         cycles, sharing = self._share(loops, trips, by_depth)
-        return Estimate(STAGE_CYCLES + cycles, work, footprint, by_depth[0], sharing)
+        return Estimate(STAGE_CYCLES + cycles, work, footprint, scratch, by_depth[0], sharing)
+
+    def _crowd(self) -> list[Place]:
+        """The places in scratch that are in use when most is, if no action uses them all."""
+        uses: dict[Place, list[int]] = {}
+        for time, action in enumerate(self.actions):
+            for place in action.places:
+                if place.view is None:
+                    uses.setdefault(place.whole, []).append(time)
+        blocks = self.sizes | dict.fromkeys(self.order, 1)
+        crowds = [
+            [p for p, times in uses.items() if times[0] <= now <= times[-1]]
+            for now in range(len(self.actions))
+        ]
+        crowd = max(crowds, key=lambda places: sum(self._bytes(place, blocks) for place in places))
+        return crowd if len(crowd) > 4 else []
 
     def _block(self, position: int, blocks: Blocks) -> _Block:
         action = self.actions[position]
@@ -228,7 +248,11 @@ class Model:
             if label in free or parts == 1:
                 continue
             if label in self.summed:
-                merge = self.exported * 4 * self.target.l3_cycles_per_byte
+                views = [
+                    place.view for place in self.written if place.view and label not in place.labels
+                ]
+                partial = sum(volume(view.strides, self.sizes) * view.dtype.size for view in views)
+                merge = partial * 4 * self.target.l3_cycles_per_byte
                 if (merge + hoisted[n] + setup) * 400 < total and trips[n] >= 16 * parts:
                     parts *= 4
                 extra = hoisted[n] * (parts - 1) + merge * parts + self.target.handoff_cycles
@@ -244,10 +268,7 @@ def least_cycles(draft: Draft, settings: Settings) -> float:
     """The time of a draft if its blocks cost nothing: all data is read once, and threads are even."""
     sizes, target = draft.group.space.sizes, settings.target
     arithmetic = sum(action_cycles(action, sizes, target) for action in draft.actions)
-    read, written = (
-        sum(volume(place.labels, sizes) * place.dtype.size for place in places.values())
-        for places in (draft.group.sources, draft.exports)
-    )
+    read, written = draft.memory_bytes()
     memory = (read + WRITE_WEIGHT * written) * _rate(target, read + written)
     total = max(arithmetic, memory) + OVERLAP_LOSS * 0.75 * min(arithmetic, memory)
     return STAGE_CYCLES + total / (settings.threads if total > target.task_cycles else 1)

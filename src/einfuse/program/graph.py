@@ -1,8 +1,14 @@
-"""A Program: a frozen graph that says what to compute, for operands of any size and layout."""
+"""A Program: a frozen graph that says what to compute, for operands of any size and layout.
+
+Nodes name earlier nodes by position. Where a node needs a size, it can name an axis of an earlier
+node instead of a number, which does not make that node's values needed.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 from einfuse.dtypes import DType
 
@@ -12,32 +18,88 @@ Path = tuple[tuple[int, ...], ...]
 """A contraction order as NumPy writes it: positions to take from a list, whose result joins its end."""
 
 
-@dataclass(frozen=True)
-class Input:
-    """An argument of the Program. Inputs come first, in the caller's order."""
+class Axis(NamedTuple):
+    node: int
+    axis: int
 
+
+Extents = tuple[int | Axis, ...]
+
+
+class Span(NamedTuple):
+    """A slice, in a form that can be hashed."""
+
+    start: int | None = None
+    stop: int | None = None
+    step: int | None = None
+
+
+Window = tuple[int | Span | None, ...]
+"""A basic index with no ellipsis, and with an entry for every axis."""
+EVERYTHING = Span()
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """The elements of a constant that are not zero."""
+
+    shape: tuple[int, ...]
+    positions: tuple[tuple[int, ...], ...]
+    values: tuple[complex, ...]
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.shape, self.positions, self.values))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+@dataclass(frozen=True)
+class Node:
     dtype: DType
     rank: int
+    operands: tuple[int, ...] = ()
+    """The nodes whose values it reads."""
+    shape: Extents | None = field(default=None, kw_only=True)
+    """Its shape, where that does not follow from its operands'."""
 
 
 @dataclass(frozen=True)
-class Contraction:
-    """The product of earlier nodes, each cast to `dtype`, summed over labels not in `output`.
+class Input(Node):
+    """An argument. Inputs come first, in the caller's order. One with a pattern never changes."""
+
+    weak: bool = False
+    """Whether it takes its precision from what it meets, as a Python number does."""
+    pattern: Pattern | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Literal(Node):
+    """`value` everywhere, times the extents of the `counted` axes."""
+
+    value: complex
+    counted: tuple[Axis, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contraction(Node):
+    """The product of the operands, each cast to `dtype`, reduced over labels not in `output`.
 
     Labels count from 0 within a node, and `names` spells them for people. An axis of size 1
-    broadcasts against its label.
+    broadcasts against its label. Given a `shape`, the output can do what an operand can: an axis of
+    size 1 sums its label, a label that no operand has broadcasts, and a repeated one is a diagonal.
     """
 
-    dtype: DType
-    operands: tuple[int, ...]
     terms: tuple[Labels, ...]
     output: Labels
     names: tuple[str, ...]
     path: Path | None = None
-
-    @property
-    def rank(self) -> int:
-        return len(self.output)
+    reduction: str = "add"
+    rigid: Labels = ()
+    """Labels that must not broadcast."""
+    rigid_output: bool = False
+    """Whether an axis of size 1 in `shape` must not sum its label."""
 
     def __str__(self) -> str:
         gap = " " if any(len(name) > 1 for name in self.names) else ""
@@ -47,7 +109,59 @@ class Contraction:
         return f"{','.join(terms)}->{output}"
 
 
-Node = Input | Contraction
+@dataclass(frozen=True, kw_only=True)
+class Pointwise(Node):
+    """An operation on operands that are cast to `types`, and broadcast as NumPy would."""
+
+    operation: str
+    types: tuple[DType, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slice(Node):
+    window: Window
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reshape(Node):
+    """The operand's elements, in order, in a `shape` that may have one -1."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assemble(Node):
+    """Zeros of a `shape`, with each operand in turn written to its window, or added to it."""
+
+    windows: tuple[Window, ...]
+    adds: tuple[bool, ...]
+
+    @property
+    def is_update(self) -> bool:
+        """Whether it is its first operand with its second written into it."""
+        return self.adds == (False, False) and all(entry == EVERYTHING for entry in self.windows[0])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gather(Node):
+    """`source[indices]`, for each position in the first `batch` axes, which the two share."""
+
+    batch: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scatter(Node):
+    """The adjoint of a Gather from an array of `shape`. Its operands are values and indices."""
+
+    batch: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Invert(Node):
+    """For each n by n matrix, the n by 2n + 1 table in which it has been inverted.
+
+    The inverse is in the n columns from column n, and the determinant is at the top of the last.
+    """
+
+    size: int
 
 
 @dataclass(frozen=True)
@@ -57,13 +171,22 @@ class Program:
     nodes: tuple[Node, ...]
     results: tuple[int, ...]
 
-    @property
+    @cached_property
     def inputs(self) -> tuple[Input, ...]:
         return tuple(node for node in self.nodes if isinstance(node, Input))
 
+    @cached_property
+    def needed(self) -> frozenset[int]:
+        """The nodes whose values, and not only whose shapes, the results depend on."""
+        found = set(self.results)
+        for index in reversed(range(len(self.nodes))):
+            if index in found:
+                found.update(self.nodes[index].operands)
+        return frozenset(found)
 
-def copy_program(source: DType, rank: int) -> Program:
-    """Copy one array. Storing the result in memory of another type makes this a cast."""
-    labels = tuple(range(rank))
-    copy = Contraction(source, (0,), (labels,), labels, tuple(map(str, labels)))
-    return Program((Input(source, rank), copy), (1,))
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.nodes, self.results))
+
+    def __hash__(self) -> int:
+        return self._hash

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import operator
 import reprlib
-from collections.abc import Sequence
-from math import prod
 from typing import Any
 
 from einfuse.errors import IndexingError, OperandError, ShapeError
+from einfuse.program.graph import Span, Window
 from einfuse.program.notation import MAX_RANK
-from einfuse.program.shapes import Shape
+from einfuse.program.shapes import Shape, reshaped
 
 Pick = int | range | None
 """What an index does with the next axis: picks an element or some elements, or first adds an axis."""
@@ -18,6 +17,11 @@ Pick = int | range | None
 
 def read_index(key: Any, shape: Shape) -> list[Pick]:
     """A basic index with its ellipsis written out, and its positions checked and made positive."""
+    axes = iter(enumerate(shape))
+    return [None if entry is None else _pick(entry, *next(axes)) for entry in _entries(key, shape)]
+
+
+def _entries(key: Any, shape: Shape) -> list[Any]:
     entries = list(key) if isinstance(key, tuple) else [key]
     gaps = [n for n, entry in enumerate(entries) if entry is ...]
     used = sum(entry is not None and entry is not ... for entry in entries)
@@ -31,13 +35,23 @@ def read_index(key: Any, shape: Shape) -> list[Pick]:
         raise IndexingError(f"the index makes too many axes; the limit is {MAX_RANK}")
     gap = gaps[0] if gaps else len(entries)
     entries[gap : gap + 1] = [slice(None)] * (len(shape) - used)
-    axes = iter(enumerate(shape))
-    return [None if entry is None else _pick(entry, *next(axes)) for entry in entries]
+    return entries
+
+
+def read_window(key: Any, shape: Shape) -> Window:
+    """A basic index as a Program holds it, which does not depend on the shape that checks it."""
+    picks, entries = read_index(key, shape), _entries(key, shape)
+    return tuple(
+        Span(*(None if n is None else operator.index(n) for n in (e.start, e.stop, e.step)))
+        if isinstance(pick, range)
+        else (None if e is None else operator.index(e))
+        for pick, e in zip(picks, entries, strict=True)
+    )
 
 
 def _pick(entry: Any, axis: int, extent: int) -> int | range:
     try:
-        if isinstance(entry, bool):
+        if getattr(entry, "ndim", 0) or "bool" in str(getattr(entry, "dtype", type(entry))):
             raise TypeError
         return range(extent)[entry]  # type: ignore[no-any-return]
     except IndexError:
@@ -96,11 +110,4 @@ def read_permutation(axes: Any, rank: int) -> tuple[int, ...]:
 
 def read_reshape(requested: Any, shape: Shape) -> Shape:
     """A shape with as many elements as `shape`, with a -1 in it worked out."""
-    given = read_integers(requested, "a shape")
-    known = prod(extent for extent in given if extent != -1)
-    extents: Sequence[int] = given
-    if given.count(-1) == 1 and known > 0:
-        extents = [prod(shape) // known if extent == -1 else extent for extent in given]
-    if prod(extents) != prod(shape) or min(extents, default=0) < 0:
-        raise ShapeError(f"{prod(shape)} elements, of shape {shape}, cannot take the shape {given}")
-    return read_shape(extents)
+    return read_shape(reshaped(read_integers(requested, "a shape"), shape))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from einfuse.dtypes import DType
 from einfuse.errors import NotationError, OperandError
-from einfuse.program.graph import Contraction, Input, Path, Program
+from einfuse.program.graph import Contraction, Node, Path
 
 ELLIPSIS = "..."
 MAX_OPERANDS = 4096
@@ -26,8 +26,8 @@ class Subscripts(NamedTuple):
     terms: tuple[Term, ...]
     output: Term
 
-    def program(self, inputs: Sequence[Input], dtype: DType, path: Path | None) -> Program:
-        """The Program that contracts these inputs."""
+    def contract(self, inputs: Sequence[Node], dtype: DType, path: Path | None) -> Contraction:
+        """The node that contracts a Program's inputs."""
         if len(inputs) != len(self.terms):
             raise NotationError(
                 f"the subscripts have {len(self.terms)} terms, but {len(inputs)} operands were given"
@@ -48,8 +48,10 @@ class Subscripts(NamedTuple):
                 f"the result would have {len(output)} axes; the limit is {MAX_RANK}"
             )
         operands = tuple(range(len(inputs)))
-        node = Contraction(dtype, operands, terms, output, tuple(numbers), path)
-        return Program((*inputs, node), (len(inputs),))
+        names = tuple(numbers)
+        return Contraction(
+            dtype, len(output), operands, terms=terms, output=output, names=names, path=path
+        )
 
 
 def parse_string(text: str) -> Subscripts:

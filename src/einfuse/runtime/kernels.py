@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
+from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+from einfuse.codegen.elementary import LIBRARY_FUNCTIONS, LIBRARY_PREFIX
 from einfuse.codegen.kernel import ENTRY, emit_kernel
 from einfuse.planning.plan import Requirements
 from einfuse.planning.planner import make_plan
@@ -17,6 +19,7 @@ from einfuse.planning.target import Settings
 from einfuse.program.graph import Program
 from einfuse.runtime import disk, jit
 from einfuse.runtime.host import require_runnable
+from einfuse.runtime.support import python_address
 
 MAX_KERNELS = 512
 """Past this many in memory, the half that was used longest ago is unloaded."""
@@ -92,7 +95,7 @@ class Recipe:
         if (code := self._load(code_key)) is None:
             image = jit.compile_object(ir, target)
             _counts["compiled"] += 1
-            code = _loaded[code_key] = jit.Code(image, target)
+            code = _loaded[code_key] = jit.Code(image, target, _library())
             disk.write(code_key, image)
         disk.write(self.key, json.dumps([code_key, astuple(plan.requirements)]).encode())
         return Executable(code.address(ENTRY), plan.requirements, code)
@@ -101,8 +104,14 @@ class Recipe:
         code = _loaded.get(code_key)
         if code is None and (image := disk.read(code_key)) is not None:
             _counts["disk_hits"] += 1
-            code = _loaded[code_key] = jit.Code(image, self.settings.target)
+            code = _loaded[code_key] = jit.Code(image, self.settings.target, _library())
         return code
+
+
+@cache
+def _library() -> dict[str, int]:
+    """All that a kernel may call."""
+    return {LIBRARY_PREFIX + name: python_address(name) for name in LIBRARY_FUNCTIONS}
 
 
 def _read_size(stored: Any) -> Size:

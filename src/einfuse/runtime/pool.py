@@ -24,12 +24,14 @@ from einfuse.codegen.builder import (
     Value,
     Variable,
 )
+from einfuse.codegen.scope import POLL
 from einfuse.errors import ArgumentError
 from einfuse.runtime import jit
 from einfuse.runtime.host import runnable_targets, usable_cores
 from einfuse.runtime.support import (
     c_int,
     external,
+    field,
     load_routines,
     permanent,
     python_function,
@@ -189,8 +191,8 @@ def _emit_claim(module: Module) -> None:
 
 
 def _emit_dispatch(module: Module) -> None:
-    with module.function("dispatch", I64, [POINTER, POINTER, POINTER, I64, I64]) as b:
-        pool, stage, context, tasks, threads = b.arguments
+    with module.function("dispatch", VOID, [POINTER, POINTER, POINTER, I64, I64, POINTER]) as b:
+        pool, stage, context, tasks, threads, watch = b.arguments
         alone = Variable(tasks <= 1)
         with b.when(~alone.value, [alone]):
             # While another caller has the workers, this one does its own tasks.
@@ -198,7 +200,7 @@ def _emit_dispatch(module: Module) -> None:
         with b.when(alone.value):
             with b.loop(0, tasks) as task:
                 b.call(stage, VOID, context, task, 0)
-            b.give(0)
+            b.give()
 
         for offset, value in (
             (_STAGE, stage),
@@ -221,12 +223,13 @@ def _emit_dispatch(module: Module) -> None:
         with b.repeat([spins]):
             with b.when(_read(pool + _UNFINISHED).equals(0)):
                 _update(pool + _BUSY, "xchg", 0)
-                b.give(0)
+                b.give()
             _pause(b)
             spins.value += 1
             with b.when(spins.value > CALLER_SPINS):
                 nap = (pool + _NAP_LOCK).load(POINTER), CALLER_NAP_MICROSECONDS, c_int(b, 0)
                 external(b, "PyThread_acquire_lock_timed", I32, *nap)
+                b.call(field(watch, POLL), VOID, watch)
 
 
 def _emit_worker(module: Module) -> None:

@@ -5,25 +5,29 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from einfuse.planning.draft import Draft, Group
-from einfuse.program.graph import Labels
+from einfuse.planning.schedules.vectors import suits
+from einfuse.program.graph import Label
 
 BATCH_LABELS = 3
 """How many labels, longest first, are tried as the batch."""
 
 
 def propose(group: Group) -> Iterator[Draft]:
-    lanes = min(group.lanes(step.dtype) for step in group.steps)
+    lanes = min(map(group.lanes, group.steps))
     for batch in _batches(group, lanes):
         draft = Draft("lanes", group)
         for step in group.steps:
-            factors = [draft.read(factor, step, batch) for factor in step.factors]
-            draft.compute(step, factors, batch, lanes)
+            draft.add(step, (batch,), lanes)
         yield draft
 
 
-def _batches(group: Group, lanes: int) -> Iterator[Labels]:
+def _batches(group: Group, lanes: int) -> Iterator[Label]:
     sizes = group.space.sizes
-    longest = sorted(group.common, key=lambda label: -sizes[label])[:BATCH_LABELS]
-    for label in longest:
-        if label == longest[0] or sizes[label] >= 2 * lanes:
-            yield (label,)
+    common = [
+        label
+        for label in group.steps[0].labels
+        if all(suits((label,), step) for step in group.steps)
+        and (label == group.batch or not any(label in s.summed and s.is_plain for s in group.steps))
+    ]
+    longest = sorted(common, key=lambda label: -sizes[label])[:BATCH_LABELS]
+    return (label for label in longest if label == longest[0] or sizes[label] >= 2 * lanes)

@@ -12,15 +12,16 @@ def propose(group: Group) -> Iterator[Draft]:
     if len(group.steps) > 1:
         return
     (step,) = group.steps
-    factors = [group.sources[factor] for factor in step.factors]
+    factors = list(map(Draft("stream", group).locate, step.factors))
     result = group.destination(step)
-    if result is not None and len(factors) == 1 and factors[0].labels and not step.summed:
-        if set(factors[0].labels) == set(result.labels):
-            copy = Action(step.dtype.arithmetic, (result, *factors))
-            yield Draft("stream", group, [copy], {step.result: result})
-            return
+    is_copy = step.body is None and len(factors) == 1 and not step.summed and not step.adds
+    if result and is_copy and factors[0].labels and set(factors[0].labels) == set(result.labels):
+        yield Draft(
+            "stream", group, [Action(step.dtype.arithmetic, (result, *factors), finishes=step)]
+        )
+        return
 
-    lanes = group.lanes(step.dtype)
+    lanes = group.lanes(step)
     places = [*factors, result] if result else factors
     vectors = dict.fromkeys(run for place in places for run in runs_of(place, lanes, group.space))
     choices = [
@@ -31,9 +32,9 @@ def propose(group: Group) -> Iterator[Draft]:
         and not any(group.packing(factor, step, vector) for factor in factors)
     ]
     # One element at a time; a sum with few results still needs several totals in flight.
-    few = step.summed and group.space.volume(step.result.labels) < 8
+    few = step.summed and step.is_plain and group.space.volume(step.result.labels) < 8
     choices.append(((max(step.summed, key=group.space.sizes.__getitem__),) if few else (), 1))
     for vector, width in choices:
         draft = Draft("stream", group)
-        draft.compute(step, factors, vector, width)
+        draft.add(step, vector, width)
         yield draft

@@ -15,6 +15,7 @@ from einfuse.planning.schedules.vectors import endings, runs_of, suits
 from einfuse.planning.steps import Step
 from einfuse.program.graph import Labels
 
+MOST_STEPS = 40
 BEAM = 3
 """Partial drafts that are kept from one step to the next."""
 
@@ -25,6 +26,8 @@ class _Partial(NamedTuple):
 
 
 def propose(group: Group) -> Iterator[Draft]:
+    if len(group.steps) > MOST_STEPS:
+        return
     beam = [_Partial(0, Draft("tiles", group))]
     for step in group.steps:
         grown = [
@@ -41,28 +44,28 @@ def propose(group: Group) -> Iterator[Draft]:
 def _vectors(step: Step, draft: Draft) -> list[Labels]:
     """Runs that its values already have, and runs that packing could give them."""
     group, space = draft.group, draft.group.space
-    lanes = group.lanes(step.dtype)
-    places = [draft.places[factor] for factor in step.factors]
+    lanes = group.lanes(step)
+    places = [draft.locate(factor) for factor in step.factors]
     places += filter(None, map(group.destination, group.steps))
     found = [run for place in places for run in runs_of(place, lanes, space)]
     for place in places:
         kinds: dict[tuple[bool, ...], Labels] = {}
         for label in place.labels:
-            if label in step.result.labels:
+            if label in step.result.labels and label not in step.core:
                 kind = tuple(label in factor.labels for factor in step.factors)
                 kinds[kind] = (*kinds.get(kind, ()), label)
         for labels in kinds.values():
             *_, full = endings(labels, lanes, space)
             found += [full, (max(labels, key=space.sizes.__getitem__),)]
+    found += [(label,) for label in step.result.labels[-1:]]
     return [vector for vector in dict.fromkeys(found) if suits(vector, step)]
 
 
 def _extend(partial: _Partial, step: Step, vector: Labels) -> _Partial:
     old = partial.draft
     group = old.group
-    draft = Draft(old.schedule, group, list(old.actions), dict(old.exports), dict(old.places))
-    factors = [draft.read(factor, step, vector) for factor in step.factors]
-    draft.compute(step, factors, vector, group.lanes(step.dtype))
+    draft = old.copy()
+    draft.add(step, vector, group.lanes(step))
     added = draft.actions[len(old.actions) :]
     cycles = sum(action_cycles(action, group.space.sizes, group.target) for action in added)
     return _Partial(partial.cycles + cycles, draft)

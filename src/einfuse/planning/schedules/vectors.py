@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from einfuse.planning.draft import Place
+from einfuse.planning.bodies import Lookup, Special
+from einfuse.planning.places import Place
 from einfuse.planning.steps import Space, Step
 from einfuse.program.graph import Labels
 
@@ -15,6 +16,10 @@ FULL_RUN_VECTORS = 8
 def suits(vector: Labels, step: Step) -> bool:
     """Whether the step has these labels, and each of its values has all of them or none."""
     labels = set(vector)
+    if isinstance(step.body, Lookup):
+        return labels <= set(step.labels)
+    if isinstance(step.body, Special) and labels & set(step.summed):
+        return False
     return labels <= set(step.labels) and all(
         len(labels.intersection(value.labels)) in (0, len(labels))
         for value in (step.result, *step.factors)

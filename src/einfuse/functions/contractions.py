@@ -10,17 +10,24 @@ from math import inf
 from numbers import Real
 from typing import Any
 
-from einfuse import dtypes
-from einfuse.errors import ArgumentError
+import numpy as np
+
+from einfuse import dtypes, formulas
+from einfuse.dynamo import FUNCTIONS, call_in_graph, is_compiling, opaque
+from einfuse.errors import ArgumentError, NotationError, OperandError
+from einfuse.execute.binding import Options
 from einfuse.execute.launcher import launcher
-from einfuse.execute.site import Site
+from einfuse.execute.site import Site, active_trace
 from einfuse.program.graph import Path
+from einfuse.program.indexing import read_integers
 from einfuse.program.notation import Subscripts, parse_interleaved, parse_string
+from einfuse.program.statements import parse_statement
 
 MAX_SITES = 2048
 _CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
 _STRATEGIES = (True, False, None, "auto", "greedy", "optimal", "dp")
 
+_active_trace = active_trace.get
 _plain_sites: dict[str, Site] = {}
 """The sites of calls with no options, which are most calls and must be the quickest."""
 
@@ -55,6 +62,11 @@ def einsum(
     >>> einsum("ij,j->i", [[1, 2], [3, 4]], [1, 1])
     array([3, 7])
     """
+    if operands and type(operands[0]) is not np.ndarray and is_compiling():
+        options = {"dtype": dtype, "order": order, "casting": casting, "optimize": optimize}
+        return call_in_graph(
+            "einsum", subscripts, *operands, out=out, memory_limit=memory_limit, **options
+        )
     plain = dtype is None and order == "C" and casting == "safe" and optimize is True
     if plain and memory_limit is None and type(subscripts) is str:
         site = _plain_sites.get(subscripts) or _plain_site(subscripts)
@@ -62,8 +74,54 @@ def einsum(
         site, operands = find_site(
             subscripts, operands, dtype, order, casting, optimize, memory_limit
         )
-    result = _launch(site, operands, out)
+    result = None if _active_trace() else _launch(site, operands, out)
     return site.run(operands, out) if result is None else result
+
+
+FUNCTIONS["einsum"] = einsum
+
+
+@opaque
+def matmul(a: Any, b: Any, /) -> Any:
+    """The matrix product, as `numpy.matmul`."""
+    return formulas.matmul()((a, b))
+
+
+@opaque
+def tensordot(a: Any, b: Any, /, axes: Any = 2) -> Any:
+    """The sum over the last `axes` axes of `a` and the first of `b`, or over a pair of lists of axes."""
+    if not hasattr(axes, "__len__"):
+        return formulas.tensordot(read_integers(axes, "axes")[0])((a, b))
+    if len(axes) != 2:
+        raise ArgumentError(f"axes must be a number or a pair, not {reprlib.repr(axes)}")
+    return formulas.tensordot((read_integers(axes[0], "axes"), read_integers(axes[1], "axes")))(
+        (a, b)
+    )
+
+
+@opaque
+def contract(statement: str, output: Any, /, *inputs: Any) -> Any:
+    """Run a statement in Acrotensor's notation, which writes its first tensor. Gives that tensor.
+
+    An index that is only on the right is summed. One that is only on the left broadcasts, and one
+    that repeats there writes a diagonal. The operator is `=`, `+=` or `-=`.
+
+    >>> total = np.ones(2)
+    >>> contract("S_i += A_n_i B_n", total, [[1, 2], [3, 4]], [1, 1])
+    array([5., 7.])
+    """
+    if not isinstance(statement, str):
+        raise OperandError(f"the statement must be a string, not {type(statement).__name__}")
+    site, count = _statement_site(statement)
+    if count != len(inputs) + 1:
+        raise NotationError(f"the statement has {count} tensors, but {len(inputs) + 1} were given")
+    return site((output, *inputs), output)
+
+
+@lru_cache(maxsize=MAX_SITES)
+def _statement_site(statement: str) -> tuple[Site, int]:
+    parsed = parse_statement(statement)
+    return formulas.statement(parsed), len(parsed.terms)
 
 
 def _launch(*arguments: Any) -> Any:
@@ -118,9 +176,9 @@ def _site(
     memory_limit: int | None,
 ) -> Site:
     parsed = parse_string(subscripts) if isinstance(subscripts, str) else subscripts
-    return Site(
-        partial(parsed.program, path=path), dtype, order, casting, memory_limit=memory_limit
-    )
+    formula = partial(formulas.einsum, parsed, dtype, casting, path)
+    autocasts = dtype is None and len(parsed.terms) > 1
+    return Site(formula, order, casting, Options(memory_limit=memory_limit), autocasts)
 
 
 def _read_path(optimize: Any, operands: int) -> Path | None:

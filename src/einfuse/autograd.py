@@ -1,0 +1,155 @@
+"""Our own tape. A node holds its parents and what its gradient needs, so it has no cycles, and goes
+with the last value that was derived from it."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import count
+from typing import NamedTuple
+from weakref import ref
+
+from einfuse import dtypes, formulas
+from einfuse.errors import GradientError
+from einfuse.execute import copies
+from einfuse.execute.site import run_on_views
+from einfuse.memory.storage import Storage
+from einfuse.memory.view import RawView
+from einfuse.program.derivative import backward_program
+from einfuse.program.graph import Input, Program
+
+is_recording: ContextVar[bool] = ContextVar("is_recording", default=True)
+_serial_numbers = count()
+_live: set[ref[Node]] = set()
+
+
+@contextmanager
+def recording(enabled: bool) -> Iterator[None]:
+    token = is_recording.set(enabled)
+    try:
+        yield
+    finally:
+        is_recording.reset(token)
+
+
+def live_nodes() -> int:
+    return len(_live)
+
+
+class Leaf:
+    """Where a variable's gradient collects."""
+
+    __slots__ = ("gradient",)
+
+    def __init__(self) -> None:
+        self.gradient: RawView | None = None
+
+
+Origin = Leaf | tuple["Node", int]
+"""What a value's gradient flows to: a variable, or one of a node's results."""
+
+
+class Tracked(NamedTuple):
+    view: RawView
+    origin: Origin | None = None
+    is_watched: bool = True
+    """Whether a change to its memory would be noticed. If not, it is copied to be saved."""
+
+
+class Node:
+    __slots__ = ("__weakref__", "operands", "program", "serial", "versions")
+
+    def __init__(self, program: Program, operands: Sequence[Tracked]) -> None:
+        self.program, self.serial = program, next(_serial_numbers)
+        wanted = tuple([operand.origin is not None for operand in operands])
+        given = tuple([program.nodes[result].dtype.is_inexact for result in program.results])
+        needed = backward_program(program, wanted, given).needed
+        self.operands = [_saved(operand, n in needed) for n, operand in enumerate(operands)]
+        self.versions = [operand.view.storage.version() for operand in self.operands]
+        _live.add(ref(self, _live.discard))
+
+    def pull_back(self, gradients: dict[int, Tracked]) -> Iterator[tuple[Origin, Tracked]]:
+        wanted = tuple([operand.origin is not None for operand in self.operands])
+        given = tuple([n in gradients for n in range(len(self.program.results))])
+        program = backward_program(self.program, wanted, given)
+        for position, (operand, version) in enumerate(
+            zip(self.operands, self.versions, strict=True)
+        ):
+            if position in program.needed and operand.view.storage.version() != version:
+                raise GradientError(
+                    f"a tensor of shape {operand.view.shape} that the gradient needs was changed in place "
+                    "after it was used; change a copy, or change it after backward()"
+                )
+        shares = run(program, [*self.operands, *(gradients[n] for n in sorted(gradients))])
+        return zip(
+            (operand.origin for operand in self.operands if operand.origin), shares, strict=True
+        )
+
+
+_NOWHERE = Storage.__new__(Storage)
+_NOWHERE.address, _NOWHERE.owner, _NOWHERE.device = 0, None, "cpu"
+
+
+def _saved(operand: Tracked, is_needed: bool) -> Tracked:
+    view = operand.view
+    if not is_needed:
+        # Only its shape is used, so its memory is free to go.
+        return Tracked(
+            RawView(_NOWHERE, 0, view.dtype, view.shape, (0,) * len(view.shape), True),
+            operand.origin,
+        )
+    return operand if operand.is_watched else Tracked(copies.copied(view), operand.origin)
+
+
+def record(program: Program, operands: Sequence[Tracked]) -> list[Origin | None]:
+    """The origin of each of a Program's results, if they are to have any."""
+    differentiable = [program.nodes[result].dtype.is_inexact for result in program.results]
+    if not (
+        is_recording.get() and any(differentiable) and any(operand.origin for operand in operands)
+    ):
+        return [None] * len(differentiable)
+    node = Node(program, operands)
+    return [(node, n) if has else None for n, has in enumerate(differentiable)]
+
+
+def run(program: Program, operands: Sequence[Tracked]) -> list[Tracked]:
+    views = run_on_views(program, [operand.view for operand in operands])
+    return list(map(Tracked, views, record(program, operands)))
+
+
+def add(one: Tracked | None, other: Tracked) -> Tracked:
+    if one is None:
+        return other
+    inputs = (Input(other.view.dtype, len(other.view.shape)),) * 2
+    return run(formulas.pointwise("add").program(dtypes.NUMPY, inputs), [one, other])[0]
+
+
+def gradients(
+    root: Origin, seed: Tracked, watched: Collection[Origin] = ()
+) -> dict[Origin, Tracked]:
+    """The gradient of each variable that the root depends on, and of each `watched` origin.
+
+    A node is made after its parents, so taking the newest first finishes each before it is needed.
+    """
+    found: dict[Origin, Tracked] = {}
+    pending: dict[Node, dict[int, Tracked]] = {}
+    queue: list[tuple[int, Node]] = []
+
+    def send(origin: Origin, share: Tracked) -> None:
+        if isinstance(origin, Leaf) or origin in watched:
+            found[origin] = add(found.get(origin), share)
+        if not isinstance(origin, Leaf):
+            node, position = origin
+            if node not in pending:
+                heapq.heappush(queue, (-node.serial, node))
+            totals = pending.setdefault(node, {})
+            totals[position] = add(totals.get(position), share)
+
+    send(root, seed)
+    while queue:
+        _, node = heapq.heappop(queue)
+        for origin, share in node.pull_back(pending.pop(node)):
+            send(origin, share)
+    return found

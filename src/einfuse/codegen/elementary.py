@@ -1,0 +1,179 @@
+"""Elementary functions of vectors.
+
+LLVM would turn its own into calls, one lane at a time. Here the common ones are polynomials, good to
+a few units in the last place, and only what is rare or complex goes to the C library.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from math import factorial, inf, log, nan, pi, sqrt
+from typing import NamedTuple
+
+from einfuse.codegen.builder import F64, I32, I64, Type, Value, Variable
+
+LIBRARY_PREFIX = "einfuse_"
+LIBRARY_FUNCTIONS = ("sin", "cos", "pow", "cexp", "clog", "csqrt", "csin", "ccos", "ctanh", "cpow")
+
+_LN2 = Fraction("0.6931471805599453094172321214581765680755001343602552541206800094933936")
+_HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996875529104874722961539082")
+_COMPLEX = Type("{double, double}", 128)
+
+
+class _Format(NamedTuple):
+    bits: Type
+    mantissa: int
+    bias: int
+    exp_terms: int
+    log_terms: int
+    sine_terms: int
+    short: int
+    """Bits in each piece of a constant that an integer is to multiply exactly."""
+
+
+_FORMATS = {32: _Format(I32, 23, 127, 7, 4, 5, 11), 64: _Format(I64, 52, 1023, 13, 10, 9, 32)}
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The constant term comes first."""
+    total = x.b.like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = x.b.intrinsic("fmuladd", total, x, x.b.like(x, coefficient))
+    return total
+
+
+def _reduce(x: Value, period: Fraction, pieces: int) -> tuple[Value, Value]:
+    """The nearest whole number of periods, as an integer, and what is left of x."""
+    form = _FORMATS[x.type.bits]
+    # Adding this leaves no bits for a fraction, so the adder rounds and the integer can be read off.
+    magic = x.b.like(x, 1.5 * 2**form.mantissa)
+    shifted = x * float(1 / period) + magic
+    count, rest = shifted - magic, period
+    for piece in range(pieces):
+        scale = 2 ** (form.short * (piece + 1) - 1)
+        part = rest if piece == pieces - 1 else Fraction(round(rest * scale), scale)
+        x, rest = x - count * float(part), rest - part
+    return shifted.cast("bitcast", form.bits) - magic.cast("bitcast", form.bits), x
+
+
+def _power_of_two(exponent: Value, like: Value) -> Value:
+    form = _FORMATS[like.type.bits]
+    return ((exponent + form.bias) << form.mantissa).cast("bitcast", like.type)
+
+
+def _exp_parts(x: Value) -> tuple[Value, Value]:
+    """n and p, where exp(x) is 2^n (1 + p)."""
+    count, r = _reduce(x, _LN2, 2)
+    terms = range(2, _FORMATS[x.type.bits].exp_terms + 1)
+    return count, r + r * r * _polynomial(r, [1 / factorial(n) for n in terms])
+
+
+def _clamped(x: Value, limit: float) -> Value:
+    """A NaN stays one."""
+    return x.b.select(x > limit, limit, x.b.select(x < -limit, -limit, x))
+
+
+def exp(x: Value) -> Value:
+    form = _FORMATS[x.type.bits]
+    count, p = _exp_parts(_clamped(x, (form.bias + form.mantissa + 2) * log(2)))
+    # In two halves, each of which is a normal number even where the result is not.
+    half = x.b.emit(count.type, f"ashr {count}, {x.b.like(count, 1).name}")
+    return (p + 1) * _power_of_two(half, x) * _power_of_two(count - half, x)
+
+
+def tanh(x: Value) -> Value:
+    count, p = _exp_parts(_clamped(abs(x), 20) * 2)
+    scale = _power_of_two(count, x)
+    minus_one = p * scale + (scale - 1)
+    return x.b.intrinsic("copysign", minus_one / (minus_one + 2), x)
+
+
+def sigmoid(x: Value) -> Value:
+    small = exp(-abs(x))
+    return x.b.select(x >= 0, 1, small) / (small + 1)
+
+
+def logarithm(x: Value) -> Value:
+    b, form = x.b, _FORMATS[x.type.bits]
+    is_tiny = x < 2.0 ** (1 - form.bias)
+    bits = b.select(is_tiny, x * 2.0**form.mantissa, x).cast("bitcast", form.bits)
+    # Splits x into a power of two and a number between the roots of a half and of two.
+    pivot = b.like(x, sqrt(0.5)).cast("bitcast", form.bits)
+    moved = bits - pivot + (form.bias << form.mantissa)
+    f = ((moved & ((1 << form.mantissa) - 1)) + pivot).cast("bitcast", x.type) - 1
+    exponent = ((moved >> form.mantissa).cast("trunc", I32) - form.bias).cast("sitofp", x.type)
+    exponent = b.select(is_tiny, exponent - form.mantissa, exponent)
+    s = f / (f + 2)
+    series = s * s * _polynomial(s * s, [2 / (2 * n + 3) for n in range(form.log_terms)])
+    high = Fraction(round(_LN2 * 2**form.short), 2**form.short)
+    result = exponent * float(high) + (f - (s * (f - series) - exponent * float(_LN2 - high)))
+    return b.select(
+        (x > 0) & (x < inf), result, b.select(x.equals(0), -inf, b.select(x < 0, nan, x))
+    )
+
+
+def _sine(x: Value, name: str) -> Value:
+    b, form = x.b, _FORMATS[x.type.bits]
+    quarters, r = _reduce(x, _HALF_PI, 4)
+    quarters += int(name == "cos")
+    square = r * r
+    signs = [(-1) ** n for n in range(form.sine_terms + 1)]
+    odd = r + r * square * _polynomial(
+        square, [signs[n] / factorial(2 * n + 1) for n in range(1, form.sine_terms)]
+    )
+    even = _polynomial(square, [sign / factorial(2 * n) for n, sign in enumerate(signs)])
+    value = b.select((quarters & 1).differs(0), even, b.select(x.equals(0), x, odd))
+    result = Variable(b.select((quarters & 2).differs(0), -value, value))
+    is_large = abs(x) > 2.0 ** (form.mantissa - form.short) * pi / 2
+    any_large = b.emit(
+        Type(f"i{x.type.lanes}", x.type.lanes), f"bitcast {is_large} to i{x.type.lanes}"
+    )
+    with b.when(any_large.differs(0), [result]):
+        result.value = b.select(is_large, library(name, [x])[0], result.value)
+    return result.value
+
+
+def hypot(x: Value, y: Value) -> Value:
+    b, x, y = x.b, abs(x), abs(y)
+    large, small = b.select(x > y, x, y), b.select(x > y, y, x)
+    ratio = b.select(small.equals(0), 0, small / large)
+    return b.select(
+        x.equals(inf) | y.equals(inf), inf, large * b.intrinsic("sqrt", ratio * ratio + 1)
+    )
+
+
+def library(name: str, operands: Sequence[Value]) -> list[Value]:
+    """A function of the C library, in double precision. Complex numbers go as pairs of parts."""
+    b, type = operands[0].b, operands[0].type
+    is_complex = name.startswith("c") and name != "cos"
+    size = 8 * type.lanes
+    memory = b.reserve(size * len(operands))
+    for n, operand in enumerate(operands):
+        (memory + n * size).store(operand.cast("fpext", F64))
+    with b.loop(0, size, 8) as lane:
+        arguments = [(memory + lane + n * size).load(F64) for n in range(len(operands))]
+        result = b.call(LIBRARY_PREFIX + name, _COMPLEX if is_complex else F64, *arguments)
+        parts = (
+            [b.emit(F64, f"extractvalue {result}, {n}") for n in range(2)]
+            if is_complex
+            else [result]
+        )
+        for n, part in enumerate(parts):
+            (memory + lane + n * size).store(part)
+    return [
+        (memory + n * size).load(F64.times(type.lanes)).cast("fptrunc", type)
+        for n in range(len(parts))
+    ]
+
+
+REAL_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "exp": exp,
+    "log": logarithm,
+    "sqrt": lambda x: x.b.intrinsic("sqrt", x),
+    "sin": lambda x: _sine(x, "sin"),
+    "cos": lambda x: _sine(x, "cos"),
+    "tanh": tanh,
+    "sigmoid": sigmoid,
+    "pow": lambda x, p: library("pow", [x, p])[0],
+}

@@ -1,0 +1,109 @@
+"""Operands with no kind, device or precision of their own: Python numbers and sparse constants."""
+
+from __future__ import annotations
+
+import hashlib
+from functools import lru_cache
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from einfuse import dtypes
+from einfuse.errors import ArgumentError, ShapeError
+from einfuse.program import graph
+from einfuse.program.graph import Input, Pattern, Program
+
+MAX_NON_ZEROS, MAX_SPARSE_ELEMENTS = 1 << 18, 1 << 24
+_NUMBER_TYPES = {
+    bool: dtypes.BOOL,
+    int: dtypes.SIGNED[8],
+    float: dtypes.FLOAT64,
+    complex: dtypes.COMPLEX128,
+}
+NUMBER_INPUTS = {kind: Input(dtype, 0, weak=True) for kind, dtype in _NUMBER_TYPES.items()}
+
+
+class Sparse:
+    """A constant whose zeros are structural. Make one with `sparse`."""
+
+    known: WeakValueDictionary[str, Sparse] = WeakValueDictionary()
+    """By digest, for tracers that can carry only text."""
+
+    def __init__(self, values: NDArray[Any]) -> None:
+        dtype = {
+            "b": dtypes.BOOL,
+            "i": dtypes.SIGNED[8],
+            "u": dtypes.SIGNED[8],
+            "c": dtypes.COMPLEX128,
+        }.get(values.dtype.kind, dtypes.FLOAT64)
+        if values.size > MAX_SPARSE_ELEMENTS or np.count_nonzero(values) > MAX_NON_ZEROS:
+            raise ShapeError(
+                f"a sparse constant can have {MAX_SPARSE_ELEMENTS:,} elements, and {MAX_NON_ZEROS:,} "
+                "that are not zero"
+            )
+        data = values.astype(dtype.numpy).tobytes()
+        self.dense = np.frombuffer(data, dtype.numpy).reshape(values.shape)
+        positions = tuple(map(tuple, np.argwhere(self.dense).tolist()))
+        pattern = Pattern(values.shape, positions, tuple(self.dense[self.dense != 0].tolist()))
+        self.input = Input(dtype, values.ndim, weak=True, pattern=pattern)
+        self.digest = hashlib.sha256(repr((dtype, values.shape)).encode() + data).hexdigest()
+        # The first with this digest is kept for as long as any other needs it to be found.
+        self._first = self.known.get(self.digest)
+        self.known.setdefault(self.digest, self)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.dense.shape
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self.dense, dtype, copy=copy)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sparse, (self.dense,)
+
+    def __repr__(self) -> str:
+        return f"sparse(shape={self.shape}, non_zeros={np.count_nonzero(self.dense)})"
+
+
+def is_constant(operand: object) -> bool:
+    return type(operand) in NUMBER_INPUTS or type(operand) is Sparse
+
+
+def constant_input(operand: Any) -> Input:
+    return NUMBER_INPUTS.get(type(operand)) or operand.input
+
+
+def constant_array(operand: Any) -> NDArray[Any]:
+    if isinstance(operand, Sparse):
+        return operand.dense
+    try:
+        array = np.array(operand)
+        return array.astype(float) if array.dtype == object else array
+    except OverflowError:
+        raise ArgumentError("an integer operand is too large for any type") from None
+
+
+def check_integers(program: Program, operands: tuple[Any, ...]) -> None:
+    """As in NumPy, a Python integer must fit the type that it is to take."""
+    for position, dtype in _integer_uses(program):
+        number, bits = operands[position], 8 * dtype.size
+        low = -(1 << (bits - 1)) if dtype.kind == "int" else 0
+        if type(number) is int and not low <= number < low + (1 << bits):
+            raise ArgumentError(f"the number {number} does not fit in {dtype}")
+
+
+@lru_cache(maxsize=1024)
+def _integer_uses(program: Program) -> list[tuple[int, dtypes.DType]]:
+    weak = {n for n, node in enumerate(program.inputs) if node.weak}
+    return [
+        (operand, dtype)
+        for node in program.nodes
+        for operand, dtype in zip(
+            node.operands,
+            node.types if isinstance(node, graph.Pointwise) else [node.dtype] * len(node.operands),
+            strict=True,
+        )
+        if operand in weak and dtype.kind in ("int", "uint")
+    ]

@@ -1,0 +1,143 @@
+"""`fuse`: a function of our operations, run as one Program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import update_wrapper
+from types import MethodType
+from typing import Any
+
+import numpy as np
+
+from einfuse.dynamo import is_compiling
+from einfuse.errors import ArgumentError, OperandError
+from einfuse.execute.frameworks import common_framework, framework_of
+from einfuse.execute.site import ASSIGN, Site, active_trace, results_of, site_of
+from einfuse.inspection import Inspection
+from einfuse.memory import host
+from einfuse.memory.borrow import borrow
+from einfuse.program.graph import Program
+from einfuse.tracing.extents import Extent
+from einfuse.tracing.nesting import is_array, leaves, map_leaves
+from einfuse.tracing.tape import Entry, tape_program
+from einfuse.tracing.trace import Trace, check_writable
+from einfuse.tracing.tracer import Tracer
+
+
+@dataclass(frozen=True)
+class _Result:
+    """Stands in a returned structure for one of the Program's results."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What one run of a body did, ready to be done to any such operands."""
+
+    program: Program
+    returned: Any
+    writes: tuple[int, ...]
+    """The operands that the first results are to be written to."""
+    entries: tuple[Entry, ...]
+    read_extents: dict[tuple[int, int], int]
+
+    def run(self, operands: tuple[Any, ...], site: Site | None = None) -> Any:
+        for position in self.writes:
+            _refuse_aliases(operands, position, self.program)
+        results = []
+        if self.program.results:
+            results += results_of(self.program, (site or site_of(self.program))(operands))
+        for n, position in enumerate(self.writes):
+            results[n] = ASSIGN((results[n],), operands[position])
+        return map_leaves(
+            lambda leaf: results[leaf.position] if type(leaf) is _Result else leaf, self.returned
+        )
+
+
+def record(
+    body: Callable[..., Any], args: Any, kwargs: Any, *, apart: bool = False
+) -> tuple[Recording, tuple[Any, ...]]:
+    """Trace a call. Also gives its operands: the array arguments, then all that it captured.
+
+    An array that is passed twice is one operand, unless `apart`.
+    """
+    arrays = [leaf for leaf in leaves((args, kwargs)) if is_array(leaf)]
+    trace = Trace(common_framework(list(map(framework_of, arrays))).promotion)
+    token = active_trace.set(trace)
+    try:
+        args, kwargs = map_leaves(
+            lambda leaf: trace.lift(leaf, apart=apart) if is_array(leaf) else leaf, (args, kwargs)
+        )
+        returned = body(*args, **kwargs)
+        results = {tracer: n for n, tracer in enumerate(trace.written.values())}
+
+        def stand_in(leaf: Any) -> Any:
+            if isinstance(leaf, Tracer):
+                return _Result(results.setdefault(trace.lift(leaf), len(results)))
+            return int(leaf) if isinstance(leaf, Extent) else leaf
+
+        returned = map_leaves(stand_in, returned)
+        slots = tuple([tracer._read().number for tracer in results])
+        entries = tuple(trace.entries)
+        program = tape_program(entries, tuple([slot.input for slot in trace.inputs]), slots)
+        return Recording(
+            program, returned, tuple(trace.written), entries, trace.read_extents
+        ), tuple(trace.operands)
+    finally:
+        active_trace.reset(token)
+        trace.close()
+
+
+def _refuse_aliases(operands: Sequence[Any], written: int, program: Program) -> None:
+    """The trace took its operands to be separate, so a write to one must not show in another."""
+    check_writable(operands[written])
+    target = host.as_ndarray(borrow(operands[written]))
+    for position, operand in enumerate(operands):
+        if position != written and position in program.needed and is_array(operand):
+            if np.shares_memory(target, host.as_ndarray(borrow(operand))):
+                raise ArgumentError(
+                    "a fused function writes to an array that shares memory with another of its operands; "
+                    "pass one array, and take the views inside the function"
+                )
+
+
+class Fused:
+    """A function made by `fuse`."""
+
+    def __init__(self, body: Callable[..., Any]) -> None:
+        self.body = body
+        update_wrapper(self, body, updated=())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_compiling() or active_trace.get():
+            return self.body(*args, **kwargs)
+        recording, operands = record(self.body, args, kwargs)
+        return recording.run(operands)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Fused:
+        return self if instance is None else Fused(MethodType(self.body, instance))
+
+    def explain(self, *args: Any, **kwargs: Any) -> str:
+        """How a call with these arguments would run, as `Kernel.explain` tells it."""
+        recording, operands = record(self.body, args, kwargs)
+        return Inspection(site_of(recording.program), operands).explain()
+
+
+def fuse(function: Callable[..., Any]) -> Fused:
+    """Run a function of einfuse's operations in as few kernels as its data flow allows.
+
+    The body runs on tracers at every call, so nothing that it reads can go stale. Arrays and floats
+    that it captures become operands, and only a change in what it does compiles anything.
+
+    >>> from einfuse import einsum
+    >>> @fuse
+    ... def energy(x, stiffness):
+    ...     return 0.5 * einsum("ni,ij,nj->n", x, stiffness, x).sum()
+    >>> float(energy(np.ones((4, 3)), np.eye(3)))
+    6.0
+    """
+    if not callable(function):
+        raise OperandError(f"fuse takes a function, not {type(function).__name__}")
+    return function if isinstance(function, Fused) else Fused(function)

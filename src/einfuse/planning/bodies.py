@@ -1,0 +1,99 @@
+"""What a step does at each point of its labels, where that is more than multiplying its factors.
+
+A body's `core` labels are those that it walks itself. They are never blocked or vectorised.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from einfuse.dtypes import DType
+from einfuse.planning.sizes import Size
+from einfuse.program.graph import Label, Labels
+from einfuse.program.pointwise import OPERATIONS
+
+
+@dataclass(frozen=True)
+class Constant:
+    """`value` times `count`."""
+
+    dtype: DType
+    value: complex
+    count: Size = 1
+
+
+@dataclass(frozen=True)
+class Apply:
+    """A pointwise operation on operands that are cast to `types`. An int names a factor."""
+
+    operation: str
+    types: tuple[DType, ...]
+    operands: tuple[Expression, ...]
+
+
+Expression = int | Constant | Apply
+
+
+@dataclass(frozen=True, eq=False)
+class Sparse:
+    """The product of the factors and a constant, at only the constant's non-zero positions."""
+
+    core: Labels
+    """The labels that the result has come first."""
+    rows: tuple[tuple[tuple[int, ...], tuple[tuple[tuple[int, ...], complex], ...]], ...]
+    """For each position in the result, the positions and values of its terms."""
+    terms: int
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """A copy from the first factor, where the second gives one side's position along `label`."""
+
+    label: Label
+    scatters: bool
+    """Whether that side is the result."""
+
+    @property
+    def core(self) -> Labels:
+        return (self.label,)
+
+
+@dataclass(frozen=True)
+class Elimination:
+    """Inverts a matrix. An axis of size 1 has no label."""
+
+    size: int
+    matrix: tuple[Label | None, Label | None]
+    table: tuple[Label | None, Label | None]
+
+    @property
+    def core(self) -> Labels:
+        return tuple(label for label in (*self.matrix, *self.table) if label is not None)
+
+
+Special = Sparse | Lookup | Elimination
+Body = Constant | Apply | Special | None
+"""None is the plain product."""
+
+
+def applications(body: Body | Expression) -> Iterator[Apply]:
+    if isinstance(body, Apply):
+        yield body
+        for operand in body.operands:
+            yield from applications(operand)
+
+
+def body_cycles(body: Body, dtype: DType, factors: int) -> float:
+    """Cycles for one vector of results, at one point of the labels outside the core, on two pipes."""
+    scale = dtype.parts**2
+    match body:
+        case None:
+            return scale * (factors - 1) / 2 if factors > 1 else dtype.parts / 2
+        case Sparse():
+            return scale * body.terms * max(factors, 1) * 0.6 + len(body.rows)
+        case Lookup():
+            return 2
+        case Elimination():
+            return scale * (4 * body.size**3 + 20 * body.size)
+    return scale * sum((OPERATIONS[node.operation].cycles for node in applications(body)), 0.25)

@@ -1,0 +1,1 @@
+"""Runs the body of a fused function on tracers, to record what it does as a Program."""

@@ -1,0 +1,117 @@
+"""One run of a fused function's body. While it lasts, it takes every call in place of a framework."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from einfuse import dtypes, formulas
+from einfuse.errors import GradientError, TracingError
+from einfuse.execute import constants
+from einfuse.execute.frameworks import FOREIGN_RANK, Framework, framework_of
+from einfuse.execute.site import Site, check_out_shape
+from einfuse.program.terms import MAX_NODES
+from einfuse.tracing.extents import Extent
+from einfuse.tracing.tape import Entry, Slot, outcome
+from einfuse.tracing.tracer import Tracer
+
+
+class Trace(Framework):
+    def __init__(self, promotion: dtypes.Promotion) -> None:
+        self._promotion = promotion
+        self.entries: list[Entry] = []
+        self.operands: list[Any] = []
+        """The arguments, and then whatever the body captured, in the order of `inputs`."""
+        self.inputs: list[Slot] = []
+        self.written: dict[int, Tracer] = {}
+        """By position, the operands that the body wrote to."""
+        self.read_extents: dict[tuple[int, int], int] = {}
+        """For a slot and an axis, the length that the body used as a number."""
+        self._slots = 0
+        self._tracers: dict[int, tuple[Any, Tracer]] = {}
+        self._positions: dict[Tracer, int] = {}
+
+    def close(self) -> None:
+        """Tracers refer to their trace, so let go of them, and of the operands, at once."""
+        self._tracers, self._positions, self.written, self.operands = {}, {}, {}, []
+
+    def lift(self, operand: Any, *, apart: bool = False) -> Tracer:
+        """The tracer for an array or a number. An array gets the same one again, unless `apart`."""
+        if isinstance(operand, Tracer):
+            if operand._trace is not self:
+                _refuse_stray()
+            return operand
+        operand = int(operand) if isinstance(operand, Extent) else operand
+        is_number = type(operand) in constants.NUMBER_INPUTS
+        if id(operand) in self._tracers:
+            return self._tracers[id(operand)][1]
+        framework, subject = framework_of(operand), "an operand of the fused function"
+        array = (
+            operand
+            if is_number or hasattr(operand, "shape")
+            else framework.readable(operand, subject)
+        )
+        shape = () if is_number else tuple(array.shape)
+        slot = Slot(self._slots, framework_of(array).describe(array, subject), shape)
+        self._slots += 1
+        tracer = Tracer(self, slot)
+        self._positions[tracer] = len(self.operands)
+        # A list may be changed and used again, and an argument of a frozen function may be replaced.
+        if not (is_number or apart or isinstance(operand, list)):
+            self._tracers[id(operand)] = operand, tracer
+        self.entries.append(None)
+        self.inputs.append(slot)
+        self.operands.append(operand if hasattr(operand, "__dlpack__") else array)
+        return tracer
+
+    def note_write(self, out: Any) -> None:
+        if (position := self._positions.get(out)) is not None:
+            check_writable(self.operands[position])
+            self.written[position] = out
+
+    def intercept(self, site: Site, operands: Sequence[Any], out: Any) -> Any:
+        if len(self.entries) > MAX_NODES:
+            raise TracingError(
+                f"the fused function has more than {MAX_NODES} operations, which is the limit"
+            )
+        slots = [self.lift(operand)._read() for operand in operands]
+        target = None if out is None else self.lift(out)
+        inputs = tuple([slot.input for slot in slots])
+        program = site.program(
+            self._promotion, inputs, None if target is None else target._read().input
+        )
+        constants.check_integers(program, tuple(operands))
+        results = []
+        for described, shape in outcome(program, tuple([slot.shape for slot in slots])):
+            results.append(Tracer(self, Slot(self._slots, described, shape)))
+            self._slots += 1
+        self.entries.append((program, tuple([slot.number for slot in slots])))
+        if target is None:
+            return results[0] if len(results) == 1 else tuple(results)
+        check_out_shape(target._read().shape, results[0]._read().shape)
+        target._write(formulas.cast(target._read().input.dtype).run((results[0],), None)._read())
+        return out
+
+
+def check_writable(operand: Any) -> None:
+    if getattr(operand, "requires_grad", False) and framework_of(operand).is_recording():
+        raise GradientError("a fused function cannot write to an array that needs a gradient")
+    framework_of(operand).writable(operand)
+
+
+def _refuse_stray() -> NoReturn:
+    raise TracingError(
+        "a traced array was used outside the call of the fused function that made it"
+    )
+
+
+class _Strays(Framework):
+    """Outside any trace, this is the framework of a tracer."""
+
+    rank = FOREIGN_RANK + 2
+
+    def intercept(self, site: Site, operands: Sequence[Any], out: Any) -> NoReturn:
+        _refuse_stray()
+
+
+FRAMEWORK = _Strays()

@@ -1,0 +1,116 @@
+"""Random fused functions and their derivatives against torch's own operations."""
+
+from contextlib import contextmanager
+from functools import partial
+from unittest.mock import patch
+
+import jax
+import numpy as np
+import torch
+from hypothesis import given, note, settings
+from hypothesis import strategies as st
+
+import einfuse as ef
+from einfuse.execute import launcher
+from einfuse.runtime import host
+from tests.programs import OURS, TORCH, RandomFunction
+from tests.support import cramped, shaped_like, threads
+
+seeds = st.integers(0, 2**32)
+fewer = settings(max_examples=settings().max_examples // 3)
+
+
+@contextmanager
+def machine(seed):
+    """A target and a number of threads that depend on the seed."""
+    target = shaped_like(["avx2", "avx512", "neon"][seed % 3])
+    launcher.records.clear()
+    with (
+        patch.object(host, "find_target", lambda *_: cramped(target) if seed % 2 else target),
+        threads(1 + seed % 5 % 3),
+    ):
+        yield
+
+
+def assert_all_close(ours, theirs):
+    for mine, expected in zip(ours, theirs, strict=True):
+        expected = expected.detach().numpy()
+        mine = mine.detach().numpy() if isinstance(mine, torch.Tensor) else np.asarray(mine)
+        np.testing.assert_allclose(
+            mine, expected, rtol=1e-9, atol=1e-9 * (1 + np.abs(expected).max()), strict=True
+        )
+
+
+def prepare(seed, length=None):
+    function = RandomFunction(seed, length)
+    note(function)
+    return (
+        function,
+        ef.fuse(partial(function, OURS)),
+        [torch.tensor(x, requires_grad=True) for x in function.inputs],
+    )
+
+
+def loss(results, sin):
+    return sum(sin(result).sum() for result in results)
+
+
+def torch_gradients(value, tensors):
+    if not value.requires_grad:
+        return [torch.zeros_like(tensor) for tensor in tensors]
+    return torch.autograd.grad(value, tensors, create_graph=True, materialize_grads=True)
+
+
+@settings(max_examples=settings().max_examples * 3)
+@given(seeds)
+def test_values(seed):
+    function, fused, tensors = prepare(seed)
+    with machine(seed):
+        assert_all_close(fused(*function.inputs), function(TORCH, *tensors))
+
+
+@given(seeds)
+def test_gradients_in_torch(seed):
+    function, fused, tensors = prepare(seed)
+    with machine(seed):
+        ours = torch_gradients(loss(fused(*tensors), torch.sin), tensors)
+    assert_all_close(ours, torch_gradients(loss(function(TORCH, *tensors), torch.sin), tensors))
+
+
+@fewer
+@given(seeds)
+def test_second_derivatives_on_our_tape(seed):
+    function, fused, tensors = prepare(seed, 3)
+    variables = list(map(ef.variable, function.inputs))
+    first = torch_gradients(loss(function(TORCH, *tensors), torch.sin), tensors)
+    with machine(seed):
+        ours = ef.grad(loss(fused(*variables), ef.sin), variables)
+        assert_all_close(ours, first)
+        assert_all_close(
+            ef.grad(loss(ours, ef.sin), variables), torch_gradients(loss(first, torch.sin), tensors)
+        )
+
+
+@fewer
+@given(seeds)
+def test_forward_mode_and_vmap_in_torch(seed):
+    function, fused, _ = prepare(seed, 4)
+    primals = tuple(map(torch.tensor, function.inputs))
+    stacked = torch.stack([primals[0], primals[0] * 0.5])
+    reference = partial(function, TORCH)
+    with machine(seed):
+        assert_all_close(*(torch.func.jvp(f, primals, primals)[1] for f in (fused, reference)))
+        rows = [reference(row, *primals[1:]) for row in stacked]
+        assert_all_close(
+            torch.vmap(lambda x: fused(x, *primals[1:]))(stacked),
+            map(torch.stack, zip(*rows, strict=True)),
+        )
+
+
+@fewer
+@given(seeds)
+def test_gradients_in_jitted_jax(seed):
+    function, fused, tensors = prepare(seed, 4)
+    with jax.enable_x64(), machine(seed):
+        ours = jax.jit(jax.grad(lambda xs: loss(fused(*xs), jax.numpy.sin)))(function.inputs)
+    assert_all_close(ours, torch_gradients(loss(function(TORCH, *tensors), torch.sin), tensors))
