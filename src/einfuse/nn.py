@@ -12,7 +12,7 @@ from einfuse import dtypes
 from einfuse.creation import asarray
 from einfuse.errors import ArgumentError, DTypeError, EinfuseError, ShapeError
 from einfuse.functions.contractions import tensordot
-from einfuse.functions.gradients import constant, no_grad
+from einfuse.functions.gradients import constant
 from einfuse.fused import fuse
 from einfuse.tensor import Tensor
 
@@ -88,11 +88,11 @@ class Module:
         values = {
             own[name]: _checked(name, given[name], own[name], copy) for name in given if name in own
         }
-        with no_grad():
-            for parameter, value in values.items():
-                # Any graph that used the old values is now out of date.
-                parameter._view.storage.writes += 1
-                parameter._view, parameter._recorded = value._view, value._view.storage.recorded
+        for parameter, value in values.items():
+            # Any graph that used the old values is now out of date.
+            parameter._view.storage.writes += 1
+            parameter._view = value._view
+            parameter._as_variable()
         return keys
 
 

@@ -227,7 +227,7 @@ class Tensor(Operators):
             raise GradientError(
                 f"{self._view.dtype} has no gradient; give the data a float or a complex type"
             )
-        self._origin, self._recorded = Leaf(), self._view.storage.recorded
+        self._origin, self._recorded = self._origin or Leaf(), self._view.storage.recorded
         self._view.storage.has_variable = True
         return self
 

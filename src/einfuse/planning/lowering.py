@@ -142,10 +142,7 @@ class _Lowering:
     def _forward_destination(self, index: int) -> None:
         node, destination = self.program.nodes[index], self.destinations.get(index)
         if isinstance(node, graph.Reshape) and destination is not None:
-            runs = [run[::-1] for run in self.details[index]]
-            if undone := destination.reshaped(
-                runs, self.extents(index), self.extents(node.operands[0])
-            ):
+            if undone := self._undone(index, destination):
                 self._offer(node.operands[0], undone)
         elif isinstance(node, graph.Assemble) and self._is_tiled(node, index):
             if destination is None:
@@ -155,6 +152,11 @@ class _Lowering:
                 node.operands, node.windows, self.details[index], strict=True
             ):
                 self._offer(piece, destination.sliced(window, starts))
+
+    def _undone(self, index: int, reference: Reference) -> Reference | None:
+        """Where a reshape's operand would have to be, for its result to be here."""
+        runs, (source,) = [run[::-1] for run in self.details[index]], self.program.nodes[index].operands
+        return reference.reshaped(runs, self.extents(index), self.extents(source))
 
     def _is_tiled(self, node: graph.Assemble, index: int) -> bool:
         """Whether the pieces cover each element once, so that they can be written in any order."""
@@ -276,7 +278,7 @@ class _Lowering:
     def _(self, node: graph.Reshape, index: int) -> Reference:
         (source,), runs = node.operands, self.details[index]
         before, after = self.extents(source), self.extents(index)
-        if self.references[source] == self.destinations.get(source):
+        if index in self.destinations and self.references[source] == self._undone(index, self.destinations[index]):
             return self.destinations[index]
         if view := self.references[source].reshaped(runs, before, after):
             return view
