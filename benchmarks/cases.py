@@ -54,7 +54,7 @@ class Case:
 
 
 def load(names=(), seed=None):
-    """The cases whose family is one of `names`, or whose name contains one; by default all."""
+    """The cases whose family or name contains one of `names`; by default all."""
     rows = json.loads(Path(__file__).with_name("workloads.json").read_text())
     cases = [Case(**row) for row in rows]
     for name in names:
@@ -65,4 +65,4 @@ def load(names=(), seed=None):
 
 
 def _matches(case, name):
-    return name == case.family or name in case.name
+    return name in case.family or name in case.name

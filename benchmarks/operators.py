@@ -24,8 +24,12 @@ def _jax_scatter(values, indices, size):
     return jnp.zeros((size, *values.shape[indices.ndim :]), values.dtype).at[indices].add(values)
 
 
-TORCH = SimpleNamespace(einsum=torch.einsum, gather=lambda x, at: x[at], scatter_add=_torch_scatter, concat=torch.cat)
-JAX = SimpleNamespace(einsum=jnp.einsum, gather=lambda x, at: x[at], scatter_add=_jax_scatter, concat=jnp.concatenate)
+TORCH = SimpleNamespace(
+    einsum=torch.einsum, gather=lambda x, at: x[at], scatter_add=_torch_scatter, concat=torch.cat
+)
+JAX = SimpleNamespace(
+    einsum=jnp.einsum, gather=lambda x, at: x[at], scatter_add=_jax_scatter, concat=jnp.concatenate
+)
 
 
 def compare(name, ours, peers, tolerance):
@@ -33,7 +37,9 @@ def compare(name, ours, peers, tolerance):
 
     def flat(result):
         parts = result if isinstance(result, tuple | list) else [result]
-        return np.concatenate([np.ravel(p.detach() if isinstance(p, torch.Tensor) else p) for p in parts])
+        return np.concatenate(
+            [np.ravel(p.detach() if isinstance(p, torch.Tensor) else p) for p in parts]
+        )
 
     for interface, call in ours.items():
         result = flat(call())
@@ -42,7 +48,9 @@ def compare(name, ours, peers, tolerance):
                 raise SystemExit(f"{name}: {peer} disagrees with einfuse through {interface}")
     mine, theirs = timing.race(ours, peers)
     best = min(theirs, key=theirs.get)
-    ratios = ", ".join(f"{interface} {t * 1e3:.2f} ms ({theirs[best] / t:.2f}x)" for interface, t in mine.items())
+    ratios = ", ".join(
+        f"{interface} {t * 1e3:.2f} ms ({theirs[best] / t:.2f}x)" for interface, t in mine.items()
+    )
     print(f"{name:34}{best + f' {theirs[best] * 1e3:.2f} ms':34}{ratios}", flush=True)
 
 
@@ -57,38 +65,71 @@ def factorised_laplacian(ops, u, dofs, basis, slope, metric):
     b, s = (einsum("ck,eijk->eijc", matrix, local) for matrix in (basis, slope))
     bb, sb, bs = (einsum("bj,eijc->eibc", *pair) for pair in ((basis, b), (slope, b), (basis, s)))
     gradient = [einsum("ai,eibc->eabc", *pair) for pair in ((slope, bb), (basis, sb), (basis, bs))]
-    flux = [metric[:, i] * gradient[0] + metric[:, j] * gradient[1] + metric[:, k] * gradient[2] for i, j, k in poisson.SYMMETRIC]
-    x, y, z = (einsum("ai,eabc->eibc", *pair) for pair in zip((slope, basis, basis), flux, strict=True))
-    xy, z = einsum("bj,eibc->eijc", basis, x) + einsum("bj,eibc->eijc", slope, y), einsum("bj,eibc->eijc", basis, z)
-    return ops.scatter_add(einsum("ck,eijc->eijk", basis, xy) + einsum("ck,eijc->eijk", slope, z), dofs, u.shape[0])
+    flux = [
+        metric[:, i] * gradient[0] + metric[:, j] * gradient[1] + metric[:, k] * gradient[2]
+        for i, j, k in poisson.SYMMETRIC
+    ]
+    x, y, z = (
+        einsum("ai,eabc->eibc", *pair) for pair in zip((slope, basis, basis), flux, strict=True)
+    )
+    xy, z = (
+        einsum("bj,eibc->eijc", basis, x) + einsum("bj,eibc->eijc", slope, y),
+        einsum("bj,eibc->eijc", basis, z),
+    )
+    return ops.scatter_add(
+        einsum("ck,eijc->eijk", basis, xy) + einsum("ck,eijc->eijk", slope, z), dofs, u.shape[0]
+    )
 
 
 def laplacians(scale):
     for order in range(2, 8):
         space = poisson.Space(round(64 * scale ** (1 / 3) / order), order)
-        arrays = np.random.default_rng(0).random(len(space.nodes)), space.dofs, space.basis, space.slope, space.metric
+        arrays = (
+            np.random.default_rng(0).random(len(space.nodes)),
+            space.dofs,
+            space.basis,
+            space.slope,
+            space.metric,
+        )
         tensors = list(map(torch.from_numpy, arrays))
         fused, peers = ef.fuse(partial(poisson.laplacian, ef)), {}
         for form, function in (("", poisson.laplacian), (", factorised", factorised_laplacian)):
             peers[f"jax{form}"] = jitted(partial(function, JAX), arrays)
             peers[f"torch{form}"] = partial(function, TORCH, *tensors)
         torch.compiler.reset()
-        peers["torch.compile"] = partial(torch.compile(partial(factorised_laplacian, TORCH)), *tensors)
+        peers["torch.compile"] = partial(
+            torch.compile(partial(factorised_laplacian, TORCH)), *tensors
+        )
         ours = {"NumPy": partial(fused, *arrays), "torch": partial(fused, *tensors)}
         compare(f"Laplacian, order {order}, {len(space.dofs)} cells", ours, peers, 1e-12)
 
 
 def convolution(scale):
-    generator, edges, nodes, channels = np.random.default_rng(0), round(20_000 * scale), round(500 * scale), 32
+    generator, edges, nodes, channels = (
+        np.random.default_rng(0),
+        round(20_000 * scale),
+        round(500 * scale),
+        32,
+    )
     shapes = (nodes, 9 * channels), (edges, 9), (edges, len(equivariant.PATHS) * channels)
-    arrays = [*(generator.standard_normal(shape, np.float32) for shape in shapes), *generator.integers(nodes, size=(2, edges))]
+    arrays = [
+        *(generator.standard_normal(shape, np.float32) for shape in shapes),
+        *generator.integers(nodes, size=(2, edges)),
+    ]
     dense = [coefficients.astype(np.float32) for coefficients in equivariant.COEFFICIENTS]
     in_torch = partial(equivariant.convolution, TORCH, list(map(torch.from_numpy, dense)))
     in_jax = partial(equivariant.convolution, JAX, dense)
-    functions = {"e3nn": equivariant.e3nn_convolution(channels), "torch": in_torch, "torch.compile": torch.compile(in_torch)}
+    functions = {
+        "e3nn": equivariant.e3nn_convolution(channels),
+        "torch": in_torch,
+        "torch.compile": torch.compile(in_torch),
+    }
 
     tensors = list(map(torch.from_numpy, arrays))
-    ours = {"NumPy": partial(equivariant.fused_convolution, *arrays), "torch": partial(equivariant.fused_convolution, *tensors)}
+    ours = {
+        "NumPy": partial(equivariant.fused_convolution, *arrays),
+        "torch": partial(equivariant.fused_convolution, *tensors),
+    }
     peers = {name: partial(function, *tensors) for name, function in functions.items()}
     compare("convolution", ours, peers | {"jax": jitted(in_jax, arrays)}, 1e-5)
 
@@ -105,15 +146,26 @@ def convolution(scale):
 
     peers = {name: partial(trained, function) for name, function in functions.items()}
     peers["jax"] = jitted(trained_in_jax, [seed.numpy(), *arrays])
-    compare("convolution with backward", {"torch": partial(trained, equivariant.fused_convolution)}, peers, 1e-5)
+    compare(
+        "convolution with backward",
+        {"torch": partial(trained, equivariant.fused_convolution)},
+        peers,
+        1e-5,
+    )
 
 
 def clebsch_gordan(scale):
     """Against our own kernels for the same coefficients as a dense array."""
     strided = np.zeros((len(equivariant.PATHS), 9, 9, 9))
-    for block, path, values in zip(strided, equivariant.PATHS, equivariant.COEFFICIENTS, strict=True):
+    for block, path, values in zip(
+        strided, equivariant.PATHS, equivariant.COEFFICIENTS, strict=True
+    ):
         block[tuple(slice(degree**2, (degree + 1) ** 2) for degree in path)] = values
-    real = {"e3nn_uvu": o3.wigner_3j(1, 2, 3).numpy(), "e3nn_uvw": o3.wigner_3j(1, 1, 2).numpy(), "allegro": strided}
+    real = {
+        "e3nn_uvu": o3.wigner_3j(1, 2, 3).numpy(),
+        "e3nn_uvw": o3.wigner_3j(1, 1, 2).numpy(),
+        "allegro": strided,
+    }
     for name, coefficients in real.items():
         (case,) = cases.load([name])
         case.sizes["z"] = round(case.sizes["z"] * scale)
@@ -132,7 +184,9 @@ def inverses(scale):
 
 
 def main():
-    suites = {suite.__name__: suite for suite in (laplacians, convolution, clebsch_gordan, inverses)}
+    suites = {
+        suite.__name__: suite for suite in (laplacians, convolution, clebsch_gordan, inverses)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"some of {', '.join(suites)} (default: all)")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the size of each batch")

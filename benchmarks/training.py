@@ -33,8 +33,8 @@ def step(function, leaves, seed):
     OTHER_WORK.sin()
     start = time.perf_counter()
     gradients = torch.autograd.grad(result, leaves, seed)
-    # torch may give a broadcast view, which an optimiser would have to copy.
-    gradients = [g if min(g.stride(), default=1) else g.contiguous() for g in gradients]
+    # As `backward` does before it stores one, since torch may give a broadcast or a permuted view.
+    gradients = [gradient.contiguous() for gradient in gradients]
     return forward + time.perf_counter() - start, gradients
 
 
@@ -54,7 +54,10 @@ def peak_megabytes(call):
         return next(int(line.split()[1]) for line in lines if line.startswith(name)) / 1000
 
     launcher.spare_scratch[0] = None
-    untouched = [ef.empty(allocator.RECYCLED_FROM_BYTES, "uint8") for _ in range(2 * allocator.RECYCLED_BLOCKS)]
+    untouched = [
+        ef.empty(allocator.RECYCLED_FROM_BYTES, "uint8")
+        for _ in range(2 * allocator.RECYCLED_BLOCKS)
+    ]
     del untouched
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
@@ -75,8 +78,13 @@ def measure(case, compiled):
     calls = {name: partial(step, f, leaves, seed) for name, f in rivals.items()}
     ours = partial(step, partial(ef.einsum, case.subscripts), leaves, seed)
 
-    wide = [leaf.detach().to(torch.promote_types(leaf.dtype, torch.float64)).requires_grad_() for leaf in leaves]
-    for mine, expected in zip(ours()[1], step(rivals["torch"], wide, seed.to(wide[0].dtype))[1], strict=True):
+    wide = [
+        leaf.detach().to(torch.promote_types(leaf.dtype, torch.float64)).requires_grad_()
+        for leaf in leaves
+    ]
+    for mine, expected in zip(
+        ours()[1], step(rivals["torch"], wide, seed.to(wide[0].dtype))[1], strict=True
+    ):
         if not is_right(mine, expected.resolve_conj().numpy(), case.dtype):
             raise SystemExit(f"{case.name}: a gradient is wrong")
     for call in calls.values():
@@ -99,11 +107,17 @@ def main():
     parser.add_argument("--perturb", type=int, metavar="SEED", help="change the sizes")
     parser.add_argument("--torch-compile", action="store_true", help="race torch.compile too")
     options = parser.parse_args()
-    print(f"{'case':33}{'ours, ms':>8}{'peer, ms':>9} {'fastest peer':14}{'ratio':>8}{'our MB':>9}{'peer MB':>9}")
+    print(
+        f"{'case':33}{'ours, ms':>8}{'peer, ms':>9} {'fastest peer':14}{'ratio':>8}{'our MB':>9}{'peer MB':>9}"
+    )
     groups = {}
     for case in cases.load(options.names, options.perturb):
         outcome = measure(case, options.torch_compile)
-        for group in (case.family, *["the three small families"] * (case.family in SMALL_PROBLEMS), "all"):
+        for group in (
+            case.family,
+            *["the three small families"] * (case.family in SMALL_PROBLEMS),
+            "all",
+        ):
             groups.setdefault(group, []).append(outcome)
     print(f"\n{'':26}{'geometric mean':>15}{'worst':>8}{'peer memory over ours':>23}")
     for name, outcomes in groups.items():

@@ -33,17 +33,25 @@ def main(epochs=20):
 
     torch.manual_seed(0)
     source = torch.nn.Sequential()
-    for name, layer in (("hidden", torch.nn.Linear(64, 32)), ("tanh", torch.nn.Tanh()), ("scores", torch.nn.Linear(32, 10))):
+    for name, layer in (
+        ("hidden", torch.nn.Linear(64, 32)),
+        ("tanh", torch.nn.Tanh()),
+        ("scores", torch.nn.Linear(32, 10)),
+    ):
         source.add_module(name, layer)
     optimiser = torch.optim.SGD(source.parameters(), lr=0.3)
     for _ in range(10):
         optimiser.zero_grad()
-        torch.nn.functional.cross_entropy(source(torch.from_numpy(images[train])), torch.from_numpy(labels[train])).backward()
+        torch.nn.functional.cross_entropy(
+            source(torch.from_numpy(images[train])), torch.from_numpy(labels[train])
+        ).backward()
         optimiser.step()
 
     network = Network()
     network.load_state_dict(source.state_dict())
-    difference = np.abs(network(images).numpy() - source(torch.from_numpy(images)).detach().numpy()).max()
+    difference = np.abs(
+        network(images).numpy() - source(torch.from_numpy(images)).detach().numpy()
+    ).max()
     print(f"outputs differ from torch's by {difference:.1e}")
 
     def accuracy():
@@ -53,7 +61,9 @@ def main(epochs=20):
     before = accuracy()
     for _ in range(epochs):
         for start in range(0, train.stop, 50):
-            cross_entropy(network(images[start : start + 50]), one_hot[start : start + 50]).backward()
+            cross_entropy(
+                network(images[start : start + 50]), one_hot[start : start + 50]
+            ).backward()
             with ef.no_grad():
                 for parameter in network.parameters():
                     parameter -= 0.3 * parameter.grad

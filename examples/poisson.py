@@ -38,7 +38,11 @@ def geometry(nodes, dofs, basis, slope, weights):
     volume = ef.einsum("a,b,c,eabc->eabc", weights, weights, weights, determinant)
     metric = ef.einsum("eabc,eabcmx,eabcnx->emnabc", volume, inverse, inverse)
     entries = [metric[:, m, n] for m in range(3) for n in range(m, 3)]
-    return ef.einsum("ai,bj,ck,eijkx->eabcx", basis, basis, basis, local), volume, ef.stack(entries, axis=1)
+    return (
+        ef.einsum("ai,bj,ck,eijkx->eabcx", basis, basis, basis, local),
+        volume,
+        ef.stack(entries, axis=1),
+    )
 
 
 class Space:
@@ -51,20 +55,28 @@ class Space:
         self.basis = legendre.legval(points, lagrange).T.copy()
         self.slope = legendre.legval(points, legendre.legder(lagrange)).T.copy()
 
-        line = np.append((np.arange(cells)[:, None] + (lobatto[:-1] + 1) / 2).ravel(), cells) / cells
+        line = (
+            np.append((np.arange(cells)[:, None] + (lobatto[:-1] + 1) / 2).ravel(), cells) / cells
+        )
         cube = np.stack(np.meshgrid(line, line, line, indexing="ij"), axis=-1).reshape(-1, 3)
         self.on_boundary = ((cube == 0) | (cube == 1)).any(axis=1)
-        self.nodes = cube + 0.08 * np.sin(np.pi * np.roll(cube, 1, axis=1)) * np.cos(2 * np.roll(cube, 2, axis=1))
+        self.nodes = cube + 0.08 * np.sin(np.pi * np.roll(cube, 1, axis=1)) * np.cos(
+            2 * np.roll(cube, 2, axis=1)
+        )
         numbers = np.arange(len(cube), dtype=np.int32).reshape([len(line)] * 3)
         windows = np.lib.stride_tricks.sliding_window_view(numbers, [order + 1] * 3)
         self.dofs = windows[::order, ::order, ::order].reshape(-1, *[order + 1] * 3).copy()
-        self.points, self.volume, self.metric = geometry(self.nodes, self.dofs, self.basis, self.slope, weights)
+        self.points, self.volume, self.metric = geometry(
+            self.nodes, self.dofs, self.basis, self.slope, weights
+        )
 
     def at_points(self, u):
         return ef.einsum("ai,bj,ck,eijk->eabc", *[self.basis] * 3, ef.gather(u, self.dofs))
 
     def load(self, f):
-        tested = ef.einsum("ai,bj,ck,eabc,eabc->eijk", *[self.basis] * 3, self.volume, f(self.points))
+        tested = ef.einsum(
+            "ai,bj,ck,eabc,eabc->eijk", *[self.basis] * 3, self.volume, f(self.points)
+        )
         return ef.scatter_add(tested, self.dofs, len(self.nodes))
 
 
@@ -79,7 +91,12 @@ def source(x):
 def solve(space):
     u = np.where(space.on_boundary, exact(space.nodes), 0)
     stiffness = ef.compile(
-        lambda v: ef.where(space.on_boundary, 0, laplacian(ef, v, space.dofs, space.basis, space.slope, space.metric)), u
+        lambda v: ef.where(
+            space.on_boundary,
+            0,
+            laplacian(ef, v, space.dofs, space.basis, space.slope, space.metric),
+        ),
+        u,
     )
     residual = np.where(space.on_boundary, 0, space.load(source)) - stiffness(u)
     direction, norm = residual.copy(), ef.einsum("i,i", residual, residual)
@@ -109,7 +126,9 @@ def distance_from_scikit_fem(cells):
     mesh = skfem.MeshHex(space.nodes.T.copy(), space.dofs[:, *corners.T].T.copy())
     basis = skfem.Basis(mesh, skfem.ElementHex1(), intorder=5)
     load = skfem.LinearForm(lambda v, w: source(np.moveaxis(w.x, 0, -1)) * v).assemble(basis)
-    system = skfem.condense(laplace.assemble(basis), load, x=exact(space.nodes), D=np.flatnonzero(space.on_boundary))
+    system = skfem.condense(
+        laplace.assemble(basis), load, x=exact(space.nodes), D=np.flatnonzero(space.on_boundary)
+    )
     return np.abs(skfem.solve(*system) - solve(space)).max()
 
 
@@ -121,9 +140,13 @@ def main(picture="poisson.png"):
     for order in (1, 2, 3, 4):
         errors = [error(count, order) for count in cells]
         rate = np.log2(errors[-2] / errors[-1])
-        print(f"order {order}: error {errors[-1]:.1e}, falling as h^{rate:.2f} (theory: h^{order + 1})")
+        print(
+            f"order {order}: error {errors[-1]:.1e}, falling as h^{rate:.2f} (theory: h^{order + 1})"
+        )
         plt.loglog(1 / cells, errors, "o-", label=f"order {order}, slope {rate:.1f}")
-    plt.gca().set(xlabel="element size", ylabel="L2 error", title="Poisson's equation on a curved mesh")
+    plt.gca().set(
+        xlabel="element size", ylabel="L2 error", title="Poisson's equation on a curved mesh"
+    )
     plt.legend()
     plt.savefig(picture, dpi=90)
     print(f"wrote {picture}")

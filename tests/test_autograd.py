@@ -220,7 +220,9 @@ def source():
 def test_loading_copies_and_matches_torch(way, source):
     state = source.named_parameters() if way == "named_parameters" else source.state_dict()
     if way == "safetensors":
-        state = safetensors.numpy.load(safetensors.numpy.save({k: v.numpy() for k, v in state.items()}))
+        state = safetensors.numpy.load(
+            safetensors.numpy.save({k: v.numpy() for k, v in state.items()})
+        )
     network, x = Network(), torch.randn(5, 3)
     assert network.load_state_dict(state) == ([], [])
     expected = source.layers[1](source.layers[0](x).tanh())
@@ -246,7 +248,10 @@ def test_loading_without_a_copy_shares(source):
     ("change", "message"),
     [
         ({"layers.1.weight": np.ones((4, 2))}, r"'layers.1.weight': its shape is \(4, 2\)"),
-        ({"layers.1.weight": np.ones((2, 4), complex)}, "'layers.1.weight': its type is complex128"),
+        (
+            {"layers.1.weight": np.ones((2, 4), complex)},
+            "'layers.1.weight': its type is complex128",
+        ),
         ({"layers.1.weight": "text"}, "'layers.1.weight'"),
         ({"extra": 1}, r"unexpected \['extra'\]"),
     ],
@@ -257,4 +262,7 @@ def test_loading_is_all_or_nothing(change, message, source):
     with pytest.raises(ef.EinfuseError, match=message):
         network.load_state_dict(source.state_dict() | change)
     assert [p.tolist() for p in network.parameters()] == [p.tolist() for p in before.parameters()]
-    assert network.load_state_dict({"extra": 1}, strict=False) == (list(network.state_dict()), ["extra"])
+    assert network.load_state_dict({"extra": 1}, strict=False) == (
+        list(network.state_dict()),
+        ["extra"],
+    )

@@ -13,7 +13,9 @@ def test_poisson_agrees_with_scikit_fem():
 
 @pytest.mark.parametrize("order", [1, 3])
 def test_poisson_converges_at_the_expected_order(order):
-    assert np.log2(poisson.error(4, order) / poisson.error(8, order)) == pytest.approx(order + 1, abs=0.25)
+    assert np.log2(poisson.error(4, order) / poisson.error(8, order)) == pytest.approx(
+        order + 1, abs=0.25
+    )
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -29,7 +29,9 @@ def leaves(case):
 
 
 def draw(*shape, dtype=torch.float64):
-    return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    return torch.randn(
+        shape, dtype=dtype, generator=torch.Generator().manual_seed(0)
+    ).requires_grad_()
 
 
 @few
@@ -43,7 +45,10 @@ def test_gradcheck_and_gradgradcheck(case):
 @few
 @given(small)
 def test_opcheck(case):
-    inputs = tuple(Input(dtypes.BY_NAME[name], len(shape)) for name, shape in zip(case.types, case.shapes, strict=True))
+    inputs = tuple(
+        Input(dtypes.BY_NAME[name], len(shape))
+        for name, shape in zip(case.types, case.shapes, strict=True)
+    )
     program = site_for(case.subscripts, len(inputs)).program(dtypes.NUMPY, inputs)
     outcomes = torch.library.opcheck(torch_graph.operator, (to_text(program), leaves(case)))
     assert set(outcomes.values()) == {"SUCCESS"}
@@ -53,7 +58,9 @@ def test_opcheck(case):
 @given(small)
 def test_check_grads_to_second_order(case):
     with jax.enable_x64():
-        check_grads(partial(ef.einsum, case.subscripts), list(map(jnp.asarray, case.operands())), order=2)
+        check_grads(
+            partial(ef.einsum, case.subscripts), list(map(jnp.asarray, case.operands())), order=2
+        )
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
@@ -75,7 +82,11 @@ def test_each_operation_to_second_order(function, dtype):
 
 def test_diagonals_broadcasts_and_ties():
     square, tall, row = draw(3, 3), draw(4, 2), draw(1, 3)
-    (ef.einsum("ii->", square) + ef.einsum("ii->", tall[:2]) + ef.einsum("ij,ij->", row, torch.ones(5, 3))).backward()
+    (
+        ef.einsum("ii->", square)
+        + ef.einsum("ii->", tall[:2])
+        + ef.einsum("ij,ij->", row, torch.ones(5, 3))
+    ).backward()
     assert_close([square.grad, tall.grad], [torch.eye(3).double(), torch.eye(4, 2).double()])
     assert row.grad.tolist() == [[5, 5, 5]]
     tied = torch.tensor([1.0, 3.0, 3.0], requires_grad=True)
@@ -101,7 +112,9 @@ def test_each_framework_keeps_its_own_complex_convention():
     ],
 )
 def test_torch_func(transform):
-    ours, theirs = (transform(lambda x: module.einsum("ij,jk,kk->i", x, x, x)) for module in (ef, torch))
+    ours, theirs = (
+        transform(lambda x: module.einsum("ij,jk,kk->i", x, x, x)) for module in (ef, torch)
+    )
     assert_close(ours(draw(3, 3)), theirs(draw(3, 3)))
 
 

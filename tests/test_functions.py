@@ -11,7 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import einfuse as ef
 from einfuse.planning.target import TARGETS
 
-REFERENCES = {name: getattr(np, name) for name in ("exp", "log", "sqrt", "sin", "cos", "tanh", "abs", "conj")}
+REFERENCES = {
+    name: getattr(np, name) for name in ("exp", "log", "sqrt", "sin", "cos", "tanh", "abs", "conj")
+}
 REFERENCES["sigmoid"] = lambda x: 1 / (1 + np.exp(-x))
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -25,12 +27,20 @@ def draw(*shape):
 def test_real_functions_are_good_to_a_few_units_everywhere(name, dtype):
     info = np.finfo(dtype)
     sizes = np.geomspace(info.smallest_subnormal, info.max / 2, 20_000, dtype=np.longdouble)
-    spread = [sizes, -sizes, np.linspace(-800, 800, 20_001), np.linspace(0.5, 2, 5000), np.arange(3000) * np.pi / 2]
+    spread = [
+        sizes,
+        -sizes,
+        np.linspace(-800, 800, 20_001),
+        np.linspace(0.5, 2, 5000),
+        np.arange(3000) * np.pi / 2,
+    ]
     x = np.concatenate([*spread, [0, -0.0, np.inf, -np.inf, np.nan]]).astype(dtype)
     wide = x.astype(np.longdouble)
     expected = (scipy.special.expit if name == "sigmoid" else REFERENCES[name])(wide).astype(dtype)
     result = getattr(ef, name)(x)
-    assert_allclose(result, expected, rtol=4 * info.eps, atol=2 * info.smallest_subnormal, strict=True)
+    assert_allclose(
+        result, expected, rtol=4 * info.eps, atol=2 * info.smallest_subnormal, strict=True
+    )
     assert_array_equal(np.signbit(result[-5:-3]), np.signbit(expected[-5:-3]))
 
 
@@ -38,7 +48,13 @@ def test_real_functions_are_good_to_a_few_units_everywhere(name, dtype):
 @pytest.mark.parametrize("name", REFERENCES)
 def test_complex_functions(name, dtype):
     z = (draw(2, 101) * 3).T.copy().view(complex).astype(dtype)
-    assert_allclose(getattr(ef, name)(z), REFERENCES[name](z), rtol=30 * np.finfo(dtype).eps, atol=np.finfo(dtype).eps, strict=True)
+    assert_allclose(
+        getattr(ef, name)(z),
+        REFERENCES[name](z),
+        rtol=30 * np.finfo(dtype).eps,
+        atol=np.finfo(dtype).eps,
+        strict=True,
+    )
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -48,11 +64,13 @@ def test_every_body_compiles_for_every_target(target):
         rows = ef.einsum("ij,njk->nik", ef.sparse(np.eye(3)), ef.gather(ef.inv(total), indices))
         return ef.max(ef.scatter_add(rows, indices, 5), 0)
 
-    kernel = ef.compile(everything, np.ones((40, 3, 3), np.float32), np.zeros(70, int), target=target)
+    kernel = ef.compile(
+        everything, np.ones((40, 3, 3), np.float32), np.zeros(70, int), target=target
+    )
     assert "__" not in kernel.source("asm")
 
 
-BINARY = "add sub mul truediv lt le gt ge eq ne".split()
+BINARY = ["add", "sub", "mul", "truediv", "lt", "le", "gt", "ge", "eq", "ne"]
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "int64", "float16", "float32", "complex128"])
@@ -66,8 +84,12 @@ def test_operators(name, dtype):
         return
     for left, right in ((a, b), (a, 3), (2.5, b)):
         expected = function(left, right)
-        ours = function(*(ef.asarray(x) if x is a or (x is b and left is not a) else x for x in (left, right)))
-        assert_allclose(ours.numpy(), expected, rtol=1e-3 if dtype == "float16" else 1e-6, strict=True)
+        ours = function(
+            *(ef.asarray(x) if x is a or (x is b and left is not a) else x for x in (left, right))
+        )
+        assert_allclose(
+            ours.numpy(), expected, rtol=1e-3 if dtype == "float16" else 1e-6, strict=True
+        )
 
 
 @pytest.mark.parametrize("exponent", [0, 1, 2, 7, -3, 2.0, 0.5, 1.7, np.arange(4.0)])
@@ -102,12 +124,20 @@ def test_nan_wins_every_extreme():
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "float32"])
-@pytest.mark.parametrize(("axis", "keepdims"), [(None, False), (1, True), ((0, -1), False), ((), False)])
+@pytest.mark.parametrize(
+    ("axis", "keepdims"), [(None, False), (1, True), ((0, -1), False), ((), False)]
+)
 @pytest.mark.parametrize("name", ["sum", "mean", "max"])
 def test_reductions(name, axis, keepdims, dtype):
     x = (draw(5, 37, 3) * 40 - 20).clip(-120, 120).astype(dtype)
     expected = getattr(np, name)(x, axis=axis, keepdims=keepdims)
-    assert_allclose(getattr(ef, name)(x, axis=axis, keepdims=keepdims), expected, rtol=1e-5, atol=1e-4, strict=True)
+    assert_allclose(
+        getattr(ef, name)(x, axis=axis, keepdims=keepdims),
+        expected,
+        rtol=1e-5,
+        atol=1e-4,
+        strict=True,
+    )
 
 
 def test_a_long_maximum_on_threads():
@@ -115,7 +145,9 @@ def test_a_long_maximum_on_threads():
     assert ef.max(x) == x.max()
 
 
-@pytest.mark.parametrize("shapes", [((3,), (3,)), ((2, 3), (3,)), ((3,), (4, 3, 2)), ((5, 1, 2, 3), (4, 3, 2))])
+@pytest.mark.parametrize(
+    "shapes", [((3,), (3,)), ((2, 3), (3,)), ((3,), (4, 3, 2)), ((5, 1, 2, 3), (4, 3, 2))]
+)
 def test_matmul(shapes):
     a, b = (draw(*shape) for shape in shapes)
     assert_allclose(ef.matmul(a, b), a @ b, strict=True)
@@ -148,7 +180,11 @@ def test_numpy_functions_on_our_tensors():
 @pytest.mark.parametrize(
     ("action", "builtin", "message"),
     [
-        (lambda: ef.maximum(draw(2, 3), draw(2)), ValueError, r"\(2, 3\) and \(2,\) cannot be broadcast"),
+        (
+            lambda: ef.maximum(draw(2, 3), draw(2)),
+            ValueError,
+            r"\(2, 3\) and \(2,\) cannot be broadcast",
+        ),
         (lambda: ef.matmul(draw(2, 1), draw(3, 2)), ValueError, "'j' is 1 in operand 0"),
         (lambda: ef.tensordot(draw(2, 3), draw(1, 2), 1), ValueError, "is 3 in operand 0"),
         (lambda: ef.max(draw(0, 3), 0), ValueError, "empty axis"),

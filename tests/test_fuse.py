@@ -21,7 +21,12 @@ def operator(u, dofs, basis, weights):
 
 def operands(elements):
     dofs = generator.integers(2 * elements, size=(elements, 4))
-    return generator.random(2 * elements), dofs, generator.random((5, 4)), generator.random((elements, 5))
+    return (
+        generator.random(2 * elements),
+        dofs,
+        generator.random((5, 4)),
+        generator.random((elements, 5)),
+    )
 
 
 def expected(u, dofs, basis, weights):
@@ -134,7 +139,9 @@ def test_writes_that_are_refused_leave_everything_unwritten(make, error, message
     assert (first.sum(), data.sum()) == (0, 4)
 
 
-@pytest.mark.parametrize("body", [lambda x: 1 if x.sum() > 0 else 2, float, np.asarray, np.cumsum, lambda x: x.item()])
+@pytest.mark.parametrize(
+    "body", [lambda x: 1 if x.sum() > 0 else 2, float, np.asarray, np.cumsum, lambda x: x.item()]
+)
 def test_asking_for_a_traced_value_says_why_there_is_none(body):
     with pytest.raises(ef.TracingError, match=r"no values yet.*ef\.where"):
         ef.fuse(body)(np.ones(1))

@@ -16,7 +16,10 @@ def draw(*shape):
 
 
 @pytest.mark.parametrize("kind", ["int32", "int64", "uint8"])
-@pytest.mark.parametrize(("rows", "shape"), [((), (300, 3)), ((3,), (9,)), ((2, 21), (5, 1, 7)), ((4,), ()), ((4,), (0,))])
+@pytest.mark.parametrize(
+    ("rows", "shape"),
+    [((), (300, 3)), ((3,), (9,)), ((2, 21), (5, 1, 7)), ((4,), ()), ((4,), (0,))],
+)
 @pytest.mark.parametrize("dtype", ["float64", "complex64", "int16", "bfloat16"])
 def test_gather_and_scatter(rows, shape, kind, dtype):
     source = (draw(40, *rows) * 2).round().astype(numpy_type(dtype))[::-2]
@@ -36,7 +39,11 @@ def test_indices_are_checked_on_every_call_and_nothing_is_written(bad, kind):
         total += ef.scatter_add(ef.gather(source, indices), indices, size=50)
 
     total, indices = np.zeros(50), np.zeros(100_000, kind)
-    calls = [(ef.gather, total, indices), (ef.scatter_add, indices, indices, 50), (update, total, np.ones(50), indices)]
+    calls = [
+        (ef.gather, total, indices),
+        (ef.scatter_add, indices, indices, 50),
+        (update, total, np.ones(50), indices),
+    ]
     for function, *arguments in calls:
         indices[77_777] = 0
         function(*arguments)
@@ -47,7 +54,10 @@ def test_indices_are_checked_on_every_call_and_nothing_is_written(bad, kind):
 
 
 def test_a_threaded_scatter_gives_the_same_bits():
-    values, indices = draw(400_000).astype(np.float32), np.random.default_rng(0).integers(100, size=400_000)
+    values, indices = (
+        draw(400_000).astype(np.float32),
+        np.random.default_rng(0).integers(100, size=400_000),
+    )
     with threads(3):
         assert "partial sums" in ef.fuse(ef.scatter_add).explain(values, indices, 100)
         results = {ef.scatter_add(values, indices, 100).tobytes() for _ in range(30)}
@@ -62,7 +72,11 @@ def test_a_threaded_scatter_gives_the_same_bits():
         (lambda: ef.gather(draw(0, 2), [0]), IndexError, "size 0"),
         (lambda: ef.gather(draw(1), [1]), IndexError, "size 1"),
         (lambda: ef.scatter_add(draw(2), [0, 0], 0), IndexError, "size 0"),
-        (lambda: ef.scatter_add(draw(3), [0, 0], 1), ValueError, "must start with the indices' shape"),
+        (
+            lambda: ef.scatter_add(draw(3), [0, 0], 1),
+            ValueError,
+            "must start with the indices' shape",
+        ),
         (lambda: ef.scatter_add(draw(2), [0, 0], -1), ValueError, "negative"),
         (lambda: ef.inv(draw(2, 3)), ValueError, "3 by 3"),
         (lambda: ef.det(draw(3)), ValueError, "two axes"),
@@ -96,7 +110,11 @@ def test_sparse_constants(subscripts, shape, others, dtype):
     dense, arrays = coefficients(*shape), [draw(*other).astype(dtype) for other in others]
     result = ef.einsum(subscripts, ef.sparse(dense), *arrays)
     assert result.dtype == (dtype if arrays else np.float64)
-    assert_allclose(result, np.einsum(subscripts, dense, *arrays, optimize=True), atol=2e-3 if dtype == np.float32 else 1e-10)
+    assert_allclose(
+        result,
+        np.einsum(subscripts, dense, *arrays, optimize=True),
+        atol=2e-3 if dtype == np.float32 else 1e-10,
+    )
 
 
 def test_a_sparse_constant_is_a_copy_and_its_zeros_are_structural():
@@ -118,7 +136,9 @@ def test_the_code_for_a_sparse_constant_is_bounded():
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.complex128])
 @pytest.mark.parametrize("size", [1, 2, 3, 4, 5, 12])
 def test_inverses_and_determinants(size, dtype):
-    matrices = np.linalg.qr(draw(37, size, size) + (1j * draw(37, size, size).mT if dtype == np.complex128 else 0))[0]
+    matrices = np.linalg.qr(
+        draw(37, size, size) + (1j * draw(37, size, size).mT if dtype == np.complex128 else 0)
+    )[0]
     matrices = (matrices * np.linspace(1, 3, size)).astype(dtype)
     inverse, determinant = ef.inv_det(matrices)
     tolerance = 100 * np.finfo(dtype).eps

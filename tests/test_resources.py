@@ -32,7 +32,9 @@ def scratch_used(call):
 
 @pytest.mark.parametrize("limit", [400_000, 50_000, 6_000])
 def test_memory_limit_holds(limit):
-    operands = [np.random.default_rng(0).random([24] * len(term)) for term in TRANSFORM[:-6].split(",")]
+    operands = [
+        np.random.default_rng(0).random([24] * len(term)) for term in TRANSFORM[:-6].split(",")
+    ]
     result, used = scratch_used(lambda: ef.einsum(TRANSFORM, *operands, memory_limit=limit))
     assert used <= limit + 2000
     assert_matches(result, TRANSFORM, operands)
@@ -41,7 +43,9 @@ def test_memory_limit_holds(limit):
 @given(contractions(largest=40_000), st.sampled_from([2000, 5000, 20_000]))
 def test_random_contractions_within_a_limit(case, limit):
     operands = case.operands()
-    assert_matches(ef.einsum(case.subscripts, *operands, memory_limit=limit), case.subscripts, operands)
+    assert_matches(
+        ef.einsum(case.subscripts, *operands, memory_limit=limit), case.subscripts, operands
+    )
 
 
 def test_a_plan_too_large_for_the_machine_is_sliced(monkeypatch):
@@ -60,11 +64,20 @@ def test_a_limit_that_cannot_be_met_says_what_is_needed():
 def test_a_network_of_four_hundred_tensors():
     generator, side = np.random.default_rng(0), 4
     bonds = [[] for _ in range(400)]
-    pairs = [(n, n + step) for n in range(400) for step in (1, side) if n + step < 400 and (step > 1 or (n + 1) % side)]
+    pairs = [
+        (n, n + step)
+        for n in range(400)
+        for step in (1, side)
+        if n + step < 400 and (step > 1 or (n + 1) % side)
+    ]
     for label, pair in enumerate(pairs):
         for tensor in pair:
             bonds[tensor].append(label)
-    arguments = [item for labels in bonds for item in (generator.uniform(0.2, 0.4, [2] * len(labels)), labels)]
+    arguments = [
+        item
+        for labels in bonds
+        for item in (generator.uniform(0.2, 0.4, [2] * len(labels)), labels)
+    ]
     assert_allclose(ef.einsum(*arguments), opt_einsum.contract(*arguments, optimize="greedy"))
 
 
@@ -93,12 +106,17 @@ def test_damaged_entries_are_rewritten(tmp_path):
 
 def test_code_for_another_processor_is_not_found(tmp_path):
     for target in host.runnable_targets():
-        assert run_python(CALL, EINFUSE_CACHE_DIR=str(tmp_path), EINFUSE_TARGET=target) == "8100.0 1 0"
+        assert (
+            run_python(CALL, EINFUSE_CACHE_DIR=str(tmp_path), EINFUSE_TARGET=target) == "8100.0 1 0"
+        )
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(tmp_path):
     (tmp_path / "file").touch()
-    assert run_python(CALL + CALL, EINFUSE_CACHE_DIR=str(tmp_path / "file")).splitlines() == ["8100.0 1 0"] * 2
+    assert (
+        run_python(CALL + CALL, EINFUSE_CACHE_DIR=str(tmp_path / "file")).splitlines()
+        == ["8100.0 1 0"] * 2
+    )
 
 
 def test_a_cache_that_others_can_write_is_not_trusted(tmp_path):
@@ -109,7 +127,9 @@ def test_a_cache_that_others_can_write_is_not_trusted(tmp_path):
 
 def test_many_processes_fill_one_cache(tmp_path):
     with ThreadPoolExecutor(6) as executor:
-        outputs = list(executor.map(lambda _: run_python(CALL, EINFUSE_CACHE_DIR=str(tmp_path)), range(6)))
+        outputs = list(
+            executor.map(lambda _: run_python(CALL, EINFUSE_CACHE_DIR=str(tmp_path)), range(6))
+        )
     assert {output.split()[0] for output in outputs} == {"8100.0"}
     assert run_python(CALL, EINFUSE_CACHE_DIR=str(tmp_path)) == "8100.0 0 1"
 

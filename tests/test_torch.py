@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import einfuse as ef
 from tests.strategies import contractions
-from tests.support import assert_matches, threads
+from tests.support import assert_matches, run_python, threads
 
 TYPES = ["bool", "uint8", "int32", "int64", "float16", "float32", "float64", "complex64"]
 
@@ -77,6 +77,20 @@ def test_a_view_of_a_freed_storage_is_refused_after_a_warm_call():
 def test_a_number_is_not_rounded_to_half_precision_first():
     small = torch.full((3,), 1e-3, dtype=torch.half)
     assert_close(ef.einsum("i,->i", small, 1e5), small * 1e5)
+
+
+def test_kernels_run_on_torchs_threads_and_survive_a_fork():
+    code = """
+    import os, torch
+    big = torch.ones(300, 300)
+    (big @ big).sin()
+    before = len(os.listdir("/proc/self/task"))
+    print(ef.einsum("ij,jk", big, big).min().item(), len(os.listdir("/proc/self/task")) - before)
+    if (child := os.fork()) == 0:
+        os._exit(int(ef.einsum("ij,jk", big, big).numpy().min() != 300))
+    print(os.waitpid(child, 0)[1])
+    """
+    assert run_python(code, OMP_NUM_THREADS="2").split() == ["300.0", "0", "0"]
 
 
 def test_out_bumps_the_version_counter():

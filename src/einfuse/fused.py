@@ -81,7 +81,7 @@ def record(
         returned = map_leaves(stand_in, returned)
         slots = tuple([tracer._read().number for tracer in results])
         entries = tuple(trace.entries)
-        program = tape_program(entries, tuple([slot.input for slot in trace.inputs]), slots)
+        program = tape_program(entries, tuple([slot.form.input for slot in trace.inputs]), slots)
         return Recording(
             program, returned, tuple(trace.written), entries, trace.read_extents
         ), tuple(trace.operands)

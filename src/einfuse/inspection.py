@@ -26,9 +26,7 @@ class Inspection:
             x if kind is NUMPY else host_memory.as_ndarray(borrow(x))
             for x, kind in zip(operands, kinds, strict=True)
         ]
-        call = read_operands(arrays, None, [NUMPY] * (len(arrays) + 1))._replace(
-            framework=common_framework(kinds)
-        )
+        call = read_operands(common_framework(kinds), arrays, None, [NUMPY] * len(arrays))
         self._recipe, _ = find_recipe(site.check(call), site.options)
 
     def _compile(self) -> None:

@@ -64,7 +64,7 @@ class _Trace:
         try:
             found = replay_shapes(
                 self.recording.entries,
-                shapes + [tuple(getattr(x, "shape", ())) for x in self.captured],
+                (*shapes, *[tuple(getattr(x, "shape", ())) for x in self.captured]),
             )
         except EinfuseError:
             return False

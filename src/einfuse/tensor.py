@@ -34,6 +34,8 @@ class Tensor(Operators):
 
     _view: RawView
     _origin: Origin | None = None
+    _array: NDArray[Any] | None = None
+    """Its memory as the launcher reads it, kept if that cannot move."""
     _recorded = 0
     """How many recorded writes its storage had had when `_origin` was set."""
 
@@ -122,8 +124,8 @@ class Tensor(Operators):
         return Tensor._of(Tracked(view, origin))
 
     def __getitem__(self, key: Any) -> Tensor:
-        view = self._view.picked(indexing.read_index(key, self.shape))
-        return self._derived(view, lambda: formulas.take(indexing.read_window(key, self.shape)))
+        window = indexing.read_window(key, self.ndim)
+        return self._derived(self._view.sliced(window), lambda: formulas.take(window))
 
     def reshape(self, *shape: Any, copy: bool = False) -> Tensor:
         """A view in another shape, or an error if there is none. `copy=True` always works."""
@@ -183,7 +185,8 @@ class Tensor(Operators):
         return self.copy_(source)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        part, storage = self._view.picked(indexing.read_index(key, self.shape)), self._view.storage
+        window = indexing.read_window(key, self.ndim)
+        part, storage = self._view.sliced(window), self._view.storage
         source = Tracked(borrow(value, dtype=self._view.dtype))
         origin = None
         if autograd.is_recording.get() and self._view.dtype.is_inexact:
@@ -198,9 +201,7 @@ class Tensor(Operators):
                 inputs = tuple(
                     Input(view.dtype, len(view.shape)) for view in (self._view, source.view)
                 )
-                program = formulas.put(indexing.read_window(key, self.shape)).program(
-                    dtypes.NUMPY, inputs
-                )
+                program = formulas.put(window).program(dtypes.NUMPY, inputs)
                 (origin,) = autograd.record(program, [Tracked(self._view, self._origin), source])
         copies.assign(part, source.view)
         if origin is not None:
@@ -228,7 +229,7 @@ class Tensor(Operators):
                 f"{self._view.dtype} has no gradient; give the data a float or a complex type"
             )
         self._origin, self._recorded = self._origin or Leaf(), self._view.storage.recorded
-        self._view.storage.has_variable = True
+        self._view.storage.has_variable, self._array = True, None
         return self
 
     def _leaf(self) -> Leaf:

@@ -44,6 +44,7 @@ class Binding(NamedTuple):
     sizes: list[int]
     scratch_bytes: int
     is_long: bool
+    pool: int
 
 
 def find_recipe(problem: Problem, options: Options) -> tuple[Recipe, list[int]]:
@@ -59,15 +60,16 @@ def find_recipe(problem: Problem, options: Options) -> tuple[Recipe, list[int]]:
         return specialiser(problem.program, settings).choose(problem.dimensions, problem.layouts)
 
 
-def bind(problem: Problem, options: Options) -> Binding:
+def bind(problem: Problem, options: Options, team: int | None = None) -> Binding:
+    """`team` is the address of a pool to use in place of our own."""
     recipe, values = find_recipe(problem, options)
     executable = recipe.executable()
     *offsets, scratch = executable.requirements.offsets(partial(evaluate, values=values))
     require_memory(scratch, "the scratch space for intermediates")
     is_long = prod([extent or 1 for extent in problem.dimensions.extents]) > LONG_CALL_STEPS
-    if is_long:
+    if is_long and team is None:
         pool.the_pool().grow(executable.requirements.threads)
-    return Binding(executable, values + offsets, scratch, is_long)
+    return Binding(executable, values + offsets, scratch, is_long, team or pool.the_pool().address)
 
 
 def require_memory(size: int, subject: str) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from functools import lru_cache
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -28,7 +28,7 @@ NUMBER_INPUTS = {kind: Input(dtype, 0, weak=True) for kind, dtype in _NUMBER_TYP
 class Sparse:
     """A constant whose zeros are structural. Make one with `sparse`."""
 
-    known: WeakValueDictionary[str, Sparse] = WeakValueDictionary()
+    known: ClassVar[WeakValueDictionary[str, Sparse]] = WeakValueDictionary()
     """By digest, for tracers that can carry only text."""
 
     def __init__(self, values: NDArray[Any]) -> None:
@@ -67,8 +67,11 @@ class Sparse:
         return f"sparse(shape={self.shape}, non_zeros={np.count_nonzero(self.dense)})"
 
 
+TYPES = frozenset([*NUMBER_INPUTS, Sparse])
+
+
 def is_constant(operand: object) -> bool:
-    return type(operand) in NUMBER_INPUTS or type(operand) is Sparse
+    return type(operand) in TYPES
 
 
 def constant_input(operand: Any) -> Input:

@@ -88,6 +88,9 @@ class Framework:
     def layout(self, array: Any) -> Layout:
         return Layout(dtypes.BY_NAME[dtypes.numpy_name(array.dtype)], array.shape, array.strides)
 
+    def team(self) -> int | None:
+        """The address of a pool that runs on the framework's own threads, if those are to be used."""
+
     def allocator(self, result: Layout) -> Callable[..., Any]:
         """Makes a new result that the launcher can read, whatever it is called with."""
         return ndarray.allocator(result)
@@ -168,15 +171,17 @@ def framework_of(operand: object) -> Framework:
 
 def common_framework(frameworks: Collection[Framework]) -> Framework:
     """NumPy's operands, and bare exporters, go along with any one other kind."""
-    kinds = set(frameworks)
+    best = NUMPY
+    for framework in frameworks:
+        best = framework if framework.rank > best.rank else best
     if (
-        len(kinds) > 1
-        and len(rivals := sorted({f.name for f in kinds if f.rank == FOREIGN_RANK})) > 1
+        best.rank >= FOREIGN_RANK
+        and len(rivals := {f.name for f in frameworks if f.rank == FOREIGN_RANK}) > 1
     ):
         raise OperandError(
-            f"one call cannot mix {' and '.join(rivals)} arrays; convert one to the other"
+            f"one call cannot mix {' and '.join(sorted(rivals))} arrays; convert one to the other"
         )
-    return max(kinds, key=lambda framework: framework.rank, default=NUMPY)
+    return best
 
 
 def describe_all(operands: Sequence[Any]) -> tuple[Input, ...]:

@@ -61,10 +61,10 @@ class Record(NamedTuple):
 
 def make_header(binding: Binding, results: int, spans: Sequence[int]) -> bytes:
     """With an `out`, `spans` has each argument's bounds, and whether `out` may be that very array."""
-    executable, sizes, scratch, is_long = binding
+    executable, sizes, scratch, is_long, threads = binding
     fixed = (
         executable.entry,
-        pool.the_pool().address,
+        threads,
         scratch,
         is_long,
         results,

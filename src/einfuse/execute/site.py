@@ -37,8 +37,8 @@ class Call(NamedTuple):
     framework: Framework
     arrays: tuple[Any, ...]
     out: Any = None
-    constants: tuple[Input | None, ...] = ()
-    """If some of them came from numbers or sparse constants, which."""
+    constants: tuple[tuple[int, Input], ...] = ()
+    """The positions of those that came from numbers or sparse constants, and what they were."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,11 +63,13 @@ class Site:
 
     def run(self, operands: tuple[Any, ...], out: Any) -> Any:
         """The call that the launcher could not make alone."""
+        if trace := active_trace.get():
+            return trace.intercept(self, operands, out)
         kinds = [framework_of(operand) for operand in (*operands, out)]
-        framework = active_trace.get() or common_framework(kinds)
+        framework = common_framework(kinds)
         if (result := framework.intercept(self, operands, out)) is not None:
             return result
-        call = read_operands(operands, out, kinds)
+        call = read_operands(framework, operands, out, kinds)
         if int in map(type, operands):
             constants.check_integers(self._program_for(call), operands)
         result = self.execute(call)
@@ -89,7 +91,7 @@ class Site:
                 _write_through_temporary(problem.program, call)
         return result
 
-    def token(self, framework: Framework, known: tuple[Input | None, ...] = ()) -> object:
+    def token(self, framework: Framework, known: tuple[tuple[int, Input], ...] = ()) -> object:
         """What the launcher knows a call by, beyond what it can see in the arrays."""
         if framework.is_native and not known:
             return self
@@ -115,8 +117,8 @@ class Site:
 
     def _program_for(self, call: Call) -> Program:
         inputs = [Input(layout.dtype, len(layout.shape)) for layout in map(_layout, call.arrays)]
-        for position, constant in enumerate(call.constants):
-            inputs[position] = constant or inputs[position]
+        for position, constant in call.constants:
+            inputs[position] = constant
         out = None if call.out is None else Input(_layout(call.out).dtype, call.out.ndim)
         return self.program(call.framework.promotion, tuple(inputs), out)
 
@@ -152,7 +154,7 @@ class Site:
                 _joined(list(map(framework.allocator, results))),
                 _each(list(map(framework.finisher, results))),
             )
-        binding = bind(problem, self.options)
+        binding = bind(problem, self.options, framework.team())
         header = make_header(binding, len(results), () if call.out is None else _spans(problem))
         record = Record(header, framework.guarded(prepare), finish, (self, binding))
         key = launcher().key(self.token(framework, call.constants), call.arrays, call.out)
@@ -161,19 +163,20 @@ class Site:
         return record
 
 
-def read_operands(operands: Sequence[Any], out: Any, kinds: Sequence[Framework]) -> Call:
+def read_operands(
+    framework: Framework, operands: Sequence[Any], out: Any, kinds: Sequence[Framework]
+) -> Call:
     """`kinds` are the frameworks of the operands, and then of `out`."""
-    known = [constants.constant_input(x) if constants.is_constant(x) else None for x in operands]
-    arrays = [
-        constants.constant_array(operand)
-        if constant
-        else kind.readable(operand, f"operand {position}")
-        for position, (operand, kind, constant) in enumerate(
-            zip(operands, kinds, known, strict=False)
-        )
-    ]
-    target = None if out is None else kinds[-1].writable(out)
-    return Call(common_framework(kinds), tuple(arrays), target, tuple(known) if any(known) else ())
+    arrays, known = [], []
+    for position, operand in enumerate(operands):
+        if type(operand) in constants.TYPES:
+            known.append((position, constants.constant_input(operand)))
+            arrays.append(constants.constant_array(operand))
+        else:
+            arrays.append(kinds[position].readable(operand, f"operand {position}"))
+    return Call(
+        framework, tuple(arrays), None if out is None else kinds[-1].writable(out), tuple(known)
+    )
 
 
 def check_out_shape(shape: Sequence[int], wanted: Sequence[int]) -> None:

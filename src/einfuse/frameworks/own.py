@@ -53,14 +53,23 @@ class Own(Exporters):
         return Input(dtypes.named(operand._view.dtype.name, subject), operand.ndim)
 
     def readable(self, operand: Tensor, subject: str) -> Any:
-        dtypes.named(operand._view.dtype.name, subject)
-        return on_host(operand._view, subject)
+        if (array := operand._array) is None:
+            self.describe(operand, subject)
+            array = on_host(operand._view, subject)
+            operand._array = array if operand._view.storage.is_settled else None
+        return array
 
     def note_write(self, out: Tensor) -> None:
         out._view.storage.note_write()
 
     def finisher(self, result: Layout) -> Callable[[Any], Tensor]:
-        return lambda array: Tensor._over(host.adopt(array))
+        return _adopt
+
+
+def _adopt(array: Any) -> Tensor:
+    tensor = Tensor._over(host.adopt(array))
+    tensor._array = array
+    return tensor
 
 
 def _track(operand: Any, subject: str, out: Any) -> Tracked:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import cache, reduce
 from math import prod
 from typing import Any
 
@@ -20,11 +22,12 @@ from einfuse.memory.allocator import RECYCLED_FROM_BYTES
 from einfuse.planning.signature import Layout
 from einfuse.program.graph import Input, Program
 from einfuse.program.notation import MAX_RANK
+from einfuse.runtime import pool
 from einfuse.runtime.support import words
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 TYPES = {getattr(torch, name): dtype for name, dtype in dtypes.BY_NAME.items()}
-_CPU = torch.device("cpu")
+_CPU, _FIRST_PROCESS = torch.device("cpu"), os.getpid()
 
 launcher.exporters.update(
     dict.fromkeys(PLAIN_TYPES, words(dlpack.table_function(torch.Tensor, dlpack.LEND_SLOT)))
@@ -85,6 +88,17 @@ def has_its_memory(tensor: torch.Tensor) -> bool:
     )
 
 
+@cache
+def _openmp_team() -> int | None:
+    library = ctypes.CDLL(torch._C.__file__)
+    if not torch.backends.openmp.is_available() or not hasattr(library, "GOMP_parallel"):
+        return None
+    functions = library.GOMP_parallel, library.omp_get_thread_num
+    return pool.the_pool().team(
+        *(ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
+    )
+
+
 class TorchKernels(Framework):
     name = "torch"
     is_native = False
@@ -118,6 +132,13 @@ class TorchKernels(Framework):
     def layout(self, array: torch.Tensor) -> Layout:
         dtype = our_type(array.dtype, "the tensor")
         return Layout(dtype, tuple(array.shape), tuple([n * dtype.size for n in array.stride()]))
+
+    def team(self) -> int | None:
+        # An OpenMP runtime hangs in a forked child, and restarts threads if its team changes size.
+        is_usable = (
+            os.getpid() == _FIRST_PROCESS and torch.get_num_threads() == pool.get_num_threads()
+        )
+        return _openmp_team() if is_usable else None
 
     def allocator(self, result: Layout) -> Callable[..., torch.Tensor]:
         shape, dtype = result.shape, getattr(torch, result.dtype.name)

@@ -34,11 +34,16 @@ class Storage:
 
     def claim(self) -> None:
         """Count this memory as ours: nobody else has it."""
-        _live[ref(self)] = -abs(_live[ref(self)])
+        _live[key] = -abs(_live[key := ref(self)])
 
     @property
     def is_ours(self) -> bool:
         return _live[ref(self)] < 0
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether `base` will always give the same address."""
+        return type(self) is Storage and type(self.owner) is not Release
 
     def base(self) -> int:
         """The address that views count from. Ask again before each use: some lenders move memory."""

@@ -11,8 +11,8 @@ from einfuse.errors import ExchangeError, ShapeError
 from einfuse.memory import layouts
 from einfuse.memory.storage import Storage
 from einfuse.planning.signature import Layout
-from einfuse.program.indexing import Pick
-from einfuse.program.shapes import Shape
+from einfuse.program.graph import EVERYTHING, Window
+from einfuse.program.shapes import Shape, window_shape
 
 ADDRESS_SPACE = 1 << 63
 
@@ -39,21 +39,18 @@ class RawView(NamedTuple):
     def element_strides(self) -> tuple[int, ...]:
         return tuple([stride // self.dtype.size for stride in self.strides])
 
-    def picked(self, picks: Sequence[Pick]) -> RawView:
-        offset, shape, strides = self.offset, [], []
-        remaining = iter(self.strides)
-        for pick in picks:
-            stride = 0 if pick is None else next(remaining)
-            if isinstance(pick, int):
-                offset += pick * stride
+    def sliced(self, window: Window) -> RawView:
+        shape, offset, strides = window_shape(window, self.shape), self.offset, []
+        remaining = zip(self.shape, self.strides, strict=True)
+        for entry in window:
+            extent, stride = (1, 0) if entry is None else next(remaining)
+            if isinstance(entry, int):
+                offset += entry % extent * stride
             else:
-                pick = range(1) if pick is None else pick
-                offset += pick.start * stride if pick else 0
-                shape.append(len(pick))
-                strides.append(stride * pick.step if len(pick) > 1 else abs(stride))
-        return RawView(
-            self.storage, offset, self.dtype, tuple(shape), tuple(strides), self.readonly
-        )
+                picked = range(extent)[slice(*entry or EVERYTHING)]
+                offset += picked.start * stride if picked else 0
+                strides.append(stride * picked.step if len(picked) > 1 else abs(stride))
+        return RawView(self.storage, offset, self.dtype, shape, tuple(strides), self.readonly)
 
     def permuted(self, axes: Sequence[int]) -> RawView:
         shape, strides = (
@@ -80,6 +77,8 @@ class RawView(NamedTuple):
         return self._replace(shape=shape, strides=tuple(strides))
 
     def broadcast(self, shape: Shape) -> RawView:
+        if shape == self.shape:
+            return self
         missing = len(shape) - len(self.shape)
         own = [*[(1, 0)] * missing, *zip(self.shape, self.strides, strict=True)]
         extra, own = own[: max(-missing, 0)], own[max(-missing, 0) :]

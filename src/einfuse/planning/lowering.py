@@ -155,7 +155,10 @@ class _Lowering:
 
     def _undone(self, index: int, reference: Reference) -> Reference | None:
         """Where a reshape's operand would have to be, for its result to be here."""
-        runs, (source,) = [run[::-1] for run in self.details[index]], self.program.nodes[index].operands
+        runs, (source,) = (
+            [run[::-1] for run in self.details[index]],
+            self.program.nodes[index].operands,
+        )
         return reference.reshaped(runs, self.extents(index), self.extents(source))
 
     def _is_tiled(self, node: graph.Assemble, index: int) -> bool:
@@ -278,7 +281,9 @@ class _Lowering:
     def _(self, node: graph.Reshape, index: int) -> Reference:
         (source,), runs = node.operands, self.details[index]
         before, after = self.extents(source), self.extents(index)
-        if index in self.destinations and self.references[source] == self._undone(index, self.destinations[index]):
+        if index in self.destinations and self.references[source] == self._undone(
+            index, self.destinations[index]
+        ):
             return self.destinations[index]
         if view := self.references[source].reshaped(runs, before, after):
             return view

@@ -4,65 +4,56 @@ from __future__ import annotations
 
 import operator
 import reprlib
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from einfuse.errors import IndexingError, OperandError, ShapeError
-from einfuse.program.graph import Span, Window
+from einfuse.program.graph import EVERYTHING, Span, Window
 from einfuse.program.notation import MAX_RANK
 from einfuse.program.shapes import Shape, reshaped
 
-Pick = int | range | None
-"""What an index does with the next axis: picks an element or some elements, or first adds an axis."""
+
+def read_window(key: Any, rank: int) -> Window:
+    """A basic index, with its ellipsis written out."""
+    return _unfolded(tuple(map(_entry, key)) if isinstance(key, tuple) else (_entry(key),), rank)
 
 
-def read_index(key: Any, shape: Shape) -> list[Pick]:
-    """A basic index with its ellipsis written out, and its positions checked and made positive."""
-    axes = iter(enumerate(shape))
-    return [None if entry is None else _pick(entry, *next(axes)) for entry in _entries(key, shape)]
-
-
-def _entries(key: Any, shape: Shape) -> list[Any]:
-    entries = list(key) if isinstance(key, tuple) else [key]
-    gaps = [n for n, entry in enumerate(entries) if entry is ...]
-    used = sum(entry is not None and entry is not ... for entry in entries)
-    if len(gaps) > 1:
-        raise IndexingError("an index can have only one ellipsis")
-    if used > len(shape):
-        raise IndexingError(f"the index is for {used} axes, but the shape is {shape}")
-    if len(shape) + sum(entry is None for entry in entries) > MAX_RANK + sum(
-        hasattr(entry, "__index__") for entry in entries
-    ):
-        raise IndexingError(f"the index makes too many axes; the limit is {MAX_RANK}")
-    gap = gaps[0] if gaps else len(entries)
-    entries[gap : gap + 1] = [slice(None)] * (len(shape) - used)
-    return entries
-
-
-def read_window(key: Any, shape: Shape) -> Window:
-    """A basic index as a Program holds it, which does not depend on the shape that checks it."""
-    picks, entries = read_index(key, shape), _entries(key, shape)
-    return tuple(
-        Span(*(None if n is None else operator.index(n) for n in (e.start, e.stop, e.step)))
-        if isinstance(pick, range)
-        else (None if e is None else operator.index(e))
-        for pick, e in zip(picks, entries, strict=True)
+def _entry(entry: Any) -> Any:
+    if type(entry) is int or entry is None or entry is ...:
+        return entry
+    with suppress(TypeError):
+        if type(entry) is slice:
+            span = Span(
+                *[
+                    n if n is None else operator.index(n)
+                    for n in (entry.start, entry.stop, entry.step)
+                ]
+            )
+            if span.step != 0:
+                return span
+        elif not getattr(entry, "ndim", 0) and "bool" not in str(
+            getattr(entry, "dtype", type(entry))
+        ):
+            return operator.index(entry)
+    raise IndexingError(
+        f"{reprlib.repr(entry)} is not a basic index: an integer, a slice of integers with a step other "
+        "than 0, None or ...; ef.gather takes arrays of indices"
     )
 
 
-def _pick(entry: Any, axis: int, extent: int) -> int | range:
-    try:
-        if getattr(entry, "ndim", 0) or "bool" in str(getattr(entry, "dtype", type(entry))):
-            raise TypeError
-        return range(extent)[entry]  # type: ignore[no-any-return]
-    except IndexError:
-        raise IndexingError(
-            f"index {entry} is out of range for axis {axis} of size {extent}"
-        ) from None
-    except (TypeError, ValueError):
-        raise IndexingError(
-            f"{reprlib.repr(entry)} is not a basic index: an integer, a slice of integers with a "
-            "step other than 0, None or ..."
-        ) from None
+@lru_cache(maxsize=4096)
+def _unfolded(entries: tuple[Any, ...], rank: int) -> Window:
+    used = sum(entry is not None and entry is not ... for entry in entries)
+    if entries.count(...) > 1:
+        raise IndexingError("an index can have only one ellipsis")
+    if used > rank:
+        raise IndexingError(f"the index is for {used} axes, but there are {rank}")
+    gap = entries.index(...) if ... in entries else len(entries)
+    window = (*entries[:gap], *[EVERYTHING] * (rank - used), *entries[gap + 1 :])
+    if sum(not isinstance(entry, int) for entry in window) > MAX_RANK:
+        raise IndexingError(f"the index makes too many axes; the limit is {MAX_RANK}")
+    return window
 
 
 def read_integers(values: Any, subject: str) -> tuple[int, ...]:

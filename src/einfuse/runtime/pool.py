@@ -29,6 +29,7 @@ from einfuse.errors import ArgumentError
 from einfuse.runtime import jit
 from einfuse.runtime.host import runnable_targets, usable_cores
 from einfuse.runtime.support import (
+    WORD,
     c_int,
     external,
     field,
@@ -51,6 +52,8 @@ _UNFINISHED = 256
 _WORKERS, _WORKER_BYTES = 384, 128
 _ASLEEP, _LOCK, _NUMBER = 0, 8, 16
 _POOL_BYTES = _WORKERS + MAX_THREADS * _WORKER_BYTES
+_PARALLEL, _THREAD_NUMBER, _TEAM_NAP_LOCK = 1, 2, 3
+"""The words of a team: `GOMP_parallel`, `omp_get_thread_num`, and a lock that is always held."""
 _TASK_MASK = (1 << 32) - 1
 """The ticket's low half counts the unclaimed tasks. Its high half is how many threads may work."""
 
@@ -93,6 +96,7 @@ class Pool:
         _emit_claim(module)
         _emit_dispatch(module)
         _emit_worker(module)
+        _emit_team(module)
         self._code = load_routines(module)
         self.address = (permanent(bytes(_POOL_BYTES + 128)) + 127) & -128
         self._reset()
@@ -104,6 +108,15 @@ class Pool:
         ctypes.memmove(self.address, words(self._code.address("dispatch"), 0, _held_lock()), 24)
         for notify in on_change:
             notify()
+
+    def team(self, parallel: int, thread_number: int) -> int:
+        """The address of a pool that runs on an OpenMP runtime, given two of that runtime's functions.
+
+        A runtime's threads spin for milliseconds after its last job. Ours would fight them for cores.
+        """
+        return permanent(
+            words(self._code.address("dispatch_to_team"), parallel, thread_number, _held_lock())
+        )
 
     def grow(self, threads: int) -> None:
         """Start workers until there are this many threads, or the system allows no more."""
@@ -202,34 +215,84 @@ def _emit_dispatch(module: Module) -> None:
                 b.call(stage, VOID, context, task, 0)
             b.give()
 
-        for offset, value in (
-            (_STAGE, stage),
-            (_CONTEXT, context),
-            (_TASKS, tasks),
-            (_UNFINISHED, tasks),
-        ):
-            (pool + offset).store(value)
-        _save_float_mode(pool + _FLOAT_MODE)
-        _update(pool + _TICKET, "xchg", threads << 32 | tasks)
+        _publish(pool, stage, context, tasks, threads)
         with b.loop(1, b.minimum(threads, tasks)) as number:
             worker = pool + _WORKERS + number * _WORKER_BYTES
             with b.when(_read(worker + _ASLEEP).differs(0)):
                 with b.when(_update(worker + _ASLEEP, "xchg", 0).differs(0)):
                     external(b, "PyThread_release_lock", VOID, (worker + _LOCK).load(POINTER))
-        with b.repeat() as again:
-            again.value = b.call(b.symbol("claim"), I1, pool, 0)
+        _work(pool, 0)
+        _wait(pool, (pool + _NAP_LOCK).load(POINTER), watch)
+        _update(pool + _BUSY, "xchg", 0)
 
-        spins = Variable(b.word(0))
-        with b.repeat([spins]):
-            with b.when(_read(pool + _UNFINISHED).equals(0)):
-                _update(pool + _BUSY, "xchg", 0)
-                b.give()
-            _pause(b)
-            spins.value += 1
-            with b.when(spins.value > CALLER_SPINS):
-                nap = (pool + _NAP_LOCK).load(POINTER), CALLER_NAP_MICROSECONDS, c_int(b, 0)
-                external(b, "PyThread_acquire_lock_timed", I32, *nap)
-                b.call(field(watch, POLL), VOID, watch)
+
+def _publish(job: Value, stage: Value, context: Value, tasks: Value, threads: Value) -> None:
+    for offset, value in (
+        (_STAGE, stage),
+        (_CONTEXT, context),
+        (_TASKS, tasks),
+        (_UNFINISHED, tasks),
+    ):
+        (job + offset).store(value)
+    _save_float_mode(job + _FLOAT_MODE)
+    _update(job + _TICKET, "xchg", threads << 32 | tasks)
+
+
+def _work(job: Value, number: Index) -> None:
+    with job.b.repeat() as again:
+        again.value = job.b.call(job.b.symbol("claim"), I1, job, number)
+
+
+def _wait(job: Value, held_lock: Value, watch: Value) -> None:
+    b = job.b
+    spins = Variable(b.word(0))
+    with b.repeat([spins]) as again:
+        spins.value += 1
+        with b.when(spins.value > CALLER_SPINS):
+            external(
+                b,
+                "PyThread_acquire_lock_timed",
+                I32,
+                held_lock,
+                CALLER_NAP_MICROSECONDS,
+                c_int(b, 0),
+            )
+            b.call(field(watch, POLL), VOID, watch)
+        again.value = _read(job + _UNFINISHED).differs(0)
+        _pause(b)
+
+
+def _emit_team(module: Module) -> None:
+    """The same dispatch, on the threads of an OpenMP runtime. Each call has a job of its own."""
+    with module.function(
+        "dispatch_to_team", VOID, [POINTER, POINTER, POINTER, I64, I64, POINTER]
+    ) as b:
+        team, stage, context, tasks, threads, watch = b.arguments
+        with b.when(tasks.equals(1)):
+            b.call(stage, VOID, context, 0, 0)
+            b.give()
+        job = b.reserve(_WORKERS)
+        job.store(team)
+        (job + WORD).store(watch)
+        _publish(job, stage, context, tasks, threads)
+        b.call(
+            field(team, _PARALLEL),
+            VOID,
+            b.symbol("team_member"),
+            job,
+            c_int(b, threads),
+            c_int(b, 0),
+        )
+
+    with module.function("team_member", VOID, [POINTER], internal=True) as b:
+        (job,), own_mode = b.arguments, b.reserve(WORD)
+        team, watch = field(job, 0), field(job, 1)
+        number = b.call(field(team, _THREAD_NUMBER), I32).cast("zext", I64)
+        _save_float_mode(own_mode)
+        _work(job, number)
+        _adopt_float_mode(own_mode)
+        with b.when(number.equals(0)):
+            _wait(job, field(team, _TEAM_NAP_LOCK), watch)
 
 
 def _emit_worker(module: Module) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from array import array
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -67,7 +68,7 @@ def permanent(data: bytes) -> int:
 
 
 def words(*values: int) -> bytes:
-    return bytes((ctypes.c_int64 * len(values))(*values))
+    return array("q", values).tobytes()
 
 
 BUILTIN_PARAMETERS = (POINTER, POINTER, I64)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from einfuse.dtypes import Promotion
+from einfuse.execute.site import Site, check_out_shape
 from einfuse.program.graph import Input, Program
 from einfuse.program.shapes import Shape, infer_shapes
 from einfuse.program.terms import Graph
@@ -14,19 +16,35 @@ Entry = tuple[Program, tuple[int, ...]] | None
 """An operation and the slots of its operands, or None for the next input. Each result takes a slot."""
 
 
+@dataclass(frozen=True, eq=False)
+class Form:
+    """A type and a shape. Equal ones are nearly always the same object, which is quick to look up."""
+
+    input: Input
+    shape: Shape
+
+
+form_of = lru_cache(maxsize=4096)(Form)
+
+
 class Slot(NamedTuple):
     """A value on a tape."""
 
     number: int
-    input: Input
-    """Its type and rank."""
-    shape: Shape
+    form: Form
 
 
-@lru_cache(maxsize=4096)
-def outcome(program: Program, shapes: tuple[Shape, ...]) -> list[tuple[Input, Shape]]:
-    found, nodes = infer_shapes(program, shapes), program.nodes
-    return [(Input(nodes[n].dtype, nodes[n].rank), found[n]) for n in program.results]
+@lru_cache(maxsize=8192)
+def outcome(
+    site: Site, promotion: Promotion, out: Form | None, *operands: Form
+) -> tuple[Program, list[Form]]:
+    """The Program for a call, and the forms of its results."""
+    program = site.program(promotion, tuple([form.input for form in operands]), out and out.input)
+    shapes, nodes = infer_shapes(program, [form.shape for form in operands]), program.nodes
+    results = [form_of(Input(nodes[n].dtype, nodes[n].rank), shapes[n]) for n in program.results]
+    if out is not None:
+        check_out_shape(out.shape, results[0].shape)
+    return program, results
 
 
 @lru_cache(maxsize=512)
@@ -45,14 +63,14 @@ def tape_program(
     return graph.finish([terms[slot] for slot in results])
 
 
-def replay_shapes(entries: Sequence[Entry], inputs: Sequence[Shape]) -> list[Shape]:
+@lru_cache(maxsize=512)
+def replay_shapes(entries: tuple[Entry, ...], inputs: tuple[Shape, ...]) -> list[Shape]:
     """The shape in each slot, for other inputs."""
     remaining, shapes = iter(inputs), []
     for entry in entries:
         if entry is None:
             shapes.append(next(remaining))
         else:
-            shapes += [
-                shape for _, shape in outcome(entry[0], tuple([shapes[slot] for slot in entry[1]]))
-            ]
+            found = infer_shapes(entry[0], [shapes[slot] for slot in entry[1]])
+            shapes += [found[result] for result in entry[0].results]
     return shapes

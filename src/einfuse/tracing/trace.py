@@ -9,10 +9,10 @@ from einfuse import dtypes, formulas
 from einfuse.errors import GradientError, TracingError
 from einfuse.execute import constants
 from einfuse.execute.frameworks import FOREIGN_RANK, Framework, framework_of
-from einfuse.execute.site import Site, check_out_shape
+from einfuse.execute.site import Site
 from einfuse.program.terms import MAX_NODES
 from einfuse.tracing.extents import Extent
-from einfuse.tracing.tape import Entry, Slot, outcome
+from einfuse.tracing.tape import Entry, Slot, form_of, outcome
 from einfuse.tracing.tracer import Tracer
 
 
@@ -52,7 +52,7 @@ class Trace(Framework):
             else framework.readable(operand, subject)
         )
         shape = () if is_number else tuple(array.shape)
-        slot = Slot(self._slots, framework_of(array).describe(array, subject), shape)
+        slot = Slot(self._slots, form_of(framework_of(array).describe(array, subject), shape))
         self._slots += 1
         tracer = Tracer(self, slot)
         self._positions[tracer] = len(self.operands)
@@ -76,20 +76,18 @@ class Trace(Framework):
             )
         slots = [self.lift(operand)._read() for operand in operands]
         target = None if out is None else self.lift(out)
-        inputs = tuple([slot.input for slot in slots])
-        program = site.program(
-            self._promotion, inputs, None if target is None else target._read().input
-        )
-        constants.check_integers(program, tuple(operands))
-        results = []
-        for described, shape in outcome(program, tuple([slot.shape for slot in slots])):
-            results.append(Tracer(self, Slot(self._slots, described, shape)))
-            self._slots += 1
+        written = None if target is None else target._read().form
+        program, forms = outcome(site, self._promotion, written, *[slot.form for slot in slots])
+        if int in map(type, operands):
+            constants.check_integers(program, tuple(operands))
         self.entries.append((program, tuple([slot.number for slot in slots])))
-        if target is None:
+        results = [
+            Tracer(self, Slot(number, form)) for number, form in enumerate(forms, self._slots)
+        ]
+        self._slots += len(forms)
+        if target is None or written is None:
             return results[0] if len(results) == 1 else tuple(results)
-        check_out_shape(target._read().shape, results[0]._read().shape)
-        target._write(formulas.cast(target._read().input.dtype).run((results[0],), None)._read())
+        target._write(self.intercept(formulas.cast(written.input.dtype), results, None)._read())
         return out
 
 

@@ -42,13 +42,13 @@ class Tracer(Operators):
         return tuple(
             [
                 Extent(array, n, size, partial(read.__setitem__, (slot.number, n), size))
-                for n, size in enumerate(slot.shape)
+                for n, size in enumerate(slot.form.shape)
             ]
         )
 
     @property
     def ndim(self) -> int:
-        return len(self._slot.shape)
+        return len(self._slot.form.shape)
 
     @property
     def size(self) -> int:
@@ -56,7 +56,7 @@ class Tracer(Operators):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._slot.input.dtype.numpy
+        return self._slot.form.input.dtype.numpy
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -67,16 +67,16 @@ class Tracer(Operators):
         return map(self.__getitem__, range(len(self)))
 
     def __repr__(self) -> str:
-        return f"Tracer(shape={self._slot.shape}, dtype={self.dtype})"
+        return f"Tracer(shape={self._slot.form.shape}, dtype={self.dtype})"
 
     def __getitem__(self, key: Any) -> Tracer:
-        window = indexing.read_window(key, self._slot.shape)
+        window = indexing.read_window(key, self.ndim)
         return _View(
             self, formulas.take(window), (), lambda new: formulas.put(window).run((self, new), None)
         )
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        window = indexing.read_window(key, self._slot.shape)
+        window = indexing.read_window(key, self.ndim)
         self._write(formulas.put(window).run((self, value), None)._read())
 
     def reshape(self, *shape: Any) -> Tracer:
@@ -131,7 +131,7 @@ class _View(Tracer):
         if (current := self._base._read()) is not self._seen:
             self._seen, self._slot = (
                 current,
-                self._site.run((self._base, *self._others), None)._read(),
+                self._trace.intercept(self._site, (self._base, *self._others), None)._read(),
             )
         return self._slot
 
