@@ -46,7 +46,7 @@ class Recording:
     def run(self, operands: tuple[Any, ...], site: Site | None = None) -> Any:
         for position in self.writes:
             _refuse_aliases(operands, position, self.program)
-        results = []
+        results: list[Any] = []
         if self.program.results:
             results += results_of(self.program, (site or site_of(self.program))(operands))
         for n, position in enumerate(self.writes):

@@ -12,6 +12,7 @@ from einfuse.codegen.numbers import Number
 from einfuse.codegen.scope import WORD, scaled
 from einfuse.planning.bodies import Sparse
 from einfuse.planning.plan import View
+from einfuse.planning.sizes import Size
 
 
 class SparseEmitter(NestEmitter):
@@ -77,7 +78,7 @@ class SparseEmitter(NestEmitter):
 
     def _table(self, view: View, positions: Sequence[Sequence[int]]) -> Callable[[Index], Index]:
         """Gives the offset in a view of the nth position. Constant strides share one table."""
-        columns: dict[object, list[int]] = {}
+        columns: dict[Size, list[int]] = {}
         for axis, label in enumerate(self.body.core[: len(positions[0])]):
             stride = view.strides.get(label, 0)
             scale, factor = (1, stride) if isinstance(stride, int) else (stride, 1)
@@ -89,7 +90,7 @@ class SparseEmitter(NestEmitter):
         tables = [
             (self.b.table(I64, column), self.scope.frame.size(scale))
             for scale, column in columns.items()
-        ]  # type: ignore[arg-type]
+        ]
         return lambda n: sum(
             ((table + n * WORD).load(I64) * scale for table, scale in tables), start=0
         )

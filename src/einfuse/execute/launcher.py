@@ -77,7 +77,7 @@ def call_entry(header: Value, addresses: Value, scratch: Value, poll: Value) -> 
     """Emit the call of a header's kernel. Gives its status."""
     b = header.b
     watch = b.reserve(WORD * 3)
-    for n, value in enumerate((0, poll, 0)):
+    for n, value in enumerate((b.word(0), poll, b.word(0))):
         (watch + WORD * n).store(value)
     return b.call(
         field(header, _ENTRY),

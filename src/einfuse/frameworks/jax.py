@@ -118,13 +118,11 @@ primitive = Primitive("einfuse")
 primitive.multiple_results = True
 
 
-@primitive.def_impl
 def _run_now(*operands: Any, program: Program) -> Sequence[Any]:
     arrays = tuple([framework_of(x).readable(x, f"operand {n}") for n, x in enumerate(operands)])
     return results_of(program, site_of(program).execute(Call(FRAMEWORK, arrays)))
 
 
-@primitive.def_abstract_eval
 def _abstract(*operands: Any, program: Program) -> list[Any]:
     shapes = infer_shapes(program, [operand.shape for operand in operands])
     for result in program.results:
@@ -176,6 +174,8 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], *, program: Program) ->
     return primitive.bind(*moved, program=mapped), [0] * len(program.results)
 
 
+primitive.def_impl(_run_now)
+primitive.def_abstract_eval(_abstract)
 ad.primitive_jvps[primitive] = _push_forward
 ad.primitive_transposes[primitive] = _transpose
 batching.primitive_batchers[primitive] = _batch

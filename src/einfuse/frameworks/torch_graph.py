@@ -44,9 +44,9 @@ def is_opaque(tensor: Tensor) -> bool:
 
 def run(program: Program, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     if is_watched() or forward_ad._current_level >= 0 or any(map(is_opaque, tensors)):
-        return _Anywhere.apply(program, *tensors)  # type: ignore[no-any-return]
+        return _Anywhere.apply(program, *tensors)  # type: ignore[no-any-return, no-untyped-call]
     if any(map(needs_gradient, tensors)):
-        return _Eagerly.apply(program, *tensors)  # type: ignore[no-any-return]
+        return _Eagerly.apply(program, *tensors)  # type: ignore[no-any-return, no-untyped-call]
     return run_kernel(program, tensors)
 
 
@@ -88,7 +88,7 @@ def _pull_back(
     )
     if not any(given) or not any(wanted):
         return [None] * len(wanted)
-    seeds = [gradient for gradient, has in zip(gradients, given, strict=True) if has]
+    seeds = [g for g, has in zip(gradients, given, strict=True) if has and g is not None]
     shares = iter(
         run(backward_program(ctx.program, tuple(wanted), given), [*ctx.saved_tensors, *seeds])
     )

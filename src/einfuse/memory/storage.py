@@ -34,7 +34,8 @@ class Storage:
 
     def claim(self) -> None:
         """Count this memory as ours: nobody else has it."""
-        _live[key] = -abs(_live[key := ref(self)])
+        key = ref(self)
+        _live[key] = -abs(_live[key])
 
     @property
     def is_ours(self) -> bool:

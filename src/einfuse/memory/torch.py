@@ -37,7 +37,7 @@ class TorchStorage(Storage):
         return alias.data_ptr()
 
     @property
-    def witness(self) -> torch.Tensor | None:  # type: ignore[override]
+    def witness(self) -> torch.Tensor | None:
         return None if self.owner.is_inference() else self.owner
 
     def pin(self) -> None:

@@ -255,9 +255,9 @@ class _Lowering:
         self._emit(node.dtype, (result, output), factors, reduction=node.reduction, path=node.path)
         for step in self.steps[before:]:
             for operand, term, factor in zip(node.operands, terms, step.factors, strict=False):
-                source = self.program.nodes[operand]
-                if isinstance(source, graph.Input) and source.pattern is not None:
-                    factor.pattern = source.pattern, tuple(term)
+                given = self.program.nodes[operand]
+                if isinstance(given, graph.Input) and given.pattern is not None:
+                    factor.pattern = given.pattern, tuple(term)
         return result
 
     @_lower.register
@@ -344,6 +344,7 @@ class _Lowering:
         table_labels = [*labels[: node.batch], lookup.label, *labels[leading:]]
         positions = self._in_memory(indices), labels[:leading]
         checked = self._check(indices, positions[0], limit)
+        sides: tuple[Access, Access]
         if scatters:
             result = self._accumulator(index, table_labels, in_memory=True)
             self._fill_with_zeros(node.dtype, result, table_labels)

@@ -35,7 +35,7 @@ def _encode(item: Any) -> Any:
         return {"complex": [item.real, item.imag]}
     if type(item) is tuple:
         return [_encode(element) for element in item]
-    if is_dataclass(item) or isinstance(item, tuple):
+    if is_dataclass(item) or hasattr(item, "_fields"):
         names = [field.name for field in fields(item)] if is_dataclass(item) else item._fields
         return {type(item).__name__: {name: _encode(getattr(item, name)) for name in names}}
     return item

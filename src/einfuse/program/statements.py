@@ -39,7 +39,9 @@ def parse_statement(source: str) -> Statement:
             )
         return match
 
-    names, terms, operator = [], [], ""
+    names: list[str] = []
+    terms: list[tuple[str, ...]] = []
+    operator = ""
     while at < len(text) or len(terms) < 2:
         name = take(_NAME, "a tensor's name, which starts with a capital letter")
         indices = []

@@ -251,13 +251,13 @@ class Term:
         node, whole = self.node, (EVERYTHING,) * self.rank
         if window == whole:
             return values.cast(self.dtype)
-        pieces, shape = [(self, whole, False)], self.shape
+        pieces: list[tuple[Term, Window, bool]] = [(self, whole, False)]
         if isinstance(node, graph.Assemble):
             earlier = zip(node.operands, node.windows, node.adds, strict=True)
             pieces = [(Term(self.graph, n), w, adds) for n, w, adds in earlier if w != window]
         elif isinstance(node, graph.Literal) and node.value == 0:
             pieces = []
-        extents = node.shape if isinstance(node, graph.Assemble | graph.Literal) else shape
+        extents = node.shape if isinstance(node, graph.Assemble | graph.Literal) else self.shape
         return self.graph.assemble(self.dtype, extents or (), [*pieces, (values, window, False)])
 
     def gathered(self, indices: Term, batch: int = 0) -> Term:
