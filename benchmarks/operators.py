@@ -101,6 +101,7 @@ def laplacians(scale):
             torch.compile(partial(factorised_laplacian, TORCH)), *tensors
         )
         ours = {"NumPy": partial(fused, *arrays), "torch": partial(fused, *tensors)}
+        ours["frozen"] = partial(ef.compile(fused, *arrays), *arrays)
         compare(f"Laplacian, order {order}, {len(space.dofs)} cells", ours, peers, 1e-12)
 
 

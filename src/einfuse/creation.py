@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from einfuse import dtypes, formulas
 from einfuse.dynamo import is_compiling
@@ -40,9 +40,7 @@ def asarray(obj: Any, dtype: Any = None, device: Any = None, copy: bool | None =
         tensor._view = borrowers[type(obj)](obj, None)
         return tensor
     if isinstance(obj, Tracer):
-        return (
-            obj.astype(obj.dtype if dtype is None else dtype) if copy or dtype is not None else obj
-        )  # type: ignore[return-value]
+        return cast("Tensor", obj.astype(obj.dtype if dtype is None else dtype))
     copy = None if copy is None else bool(copy)
     wanted = None if dtype is None else dtypes.parse(dtype, dtypes.STORABLE)
     place = None if device is None else parse_device(device)

@@ -94,6 +94,10 @@ class Value:
     def __neg__(self) -> Value:
         return self.b.emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self
 
+    def loosely(self, opcode: str, other: Value) -> Value:
+        """An "add", a "sub" or a "mul" that may be fused with its neighbours."""
+        return self._apply(opcode, f"f{opcode} contract", other)
+
     def __truediv__(self, other: Value | float) -> Value:
         return self._apply("", "fdiv", other)
 

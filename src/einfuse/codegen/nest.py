@@ -43,6 +43,7 @@ class NestEmitter:
 
     def __init__(self, scope: Scope, nest: Nest) -> None:
         self.scope, self.nest, self.body = scope, nest, nest.body
+        self.extras = scope.on_tile.get(nest, [])
         self.combine = OPERATIONS[nest.reduction].compute
         self.b, self.target = scope.frame.b, scope.frame.plan.target
         self.axes = nest.kept + nest.summed
@@ -66,7 +67,8 @@ class NestEmitter:
         with self.b.when(aligned):
             self._emit_tiles()
         with self.b.when(~aligned):
-            NestEmitter(self.scope, replace(self.nest, bypasses_caches=False)).emit()
+            self.nest = replace(self.nest, bypasses_caches=False)
+            self._emit_tiles()
 
     def _emit_tiles(self) -> None:
         nest, blocks = self.nest, self.scope.blocks
@@ -76,7 +78,7 @@ class NestEmitter:
         is_first = reduce(and_, starts) if starts and not nest.adds else None
         whole = Tile([self.scope.address(view) for view in nest.views], ())
         for tile in self.tiles(whole, nest.kept):
-            for emit_extra in self.scope.on_tile if nest.prefetches else ():
+            for emit_extra in self.extras:
                 emit_extra()
             self.emit_tile(tile, self.points(tile), is_first)
 

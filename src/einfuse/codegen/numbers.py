@@ -46,17 +46,22 @@ class Number:
 
     def __add__(self, other: Number) -> Number:
         pairs = zip(self.parts, other.parts, strict=True)
-        return Number(self.dtype, tuple([x | y if self.dtype == BOOL else x + y for x, y in pairs]))
+        return Number(
+            self.dtype,
+            tuple([x | y if self.dtype == BOOL else x.loosely("add", y) for x, y in pairs]),
+        )
 
     def __mul__(self, other: Number) -> Number:
         if self.dtype.parts == 2:
             (a, b), (c, d) = self.parts, other.parts
             return Number(self.dtype, (_fused(-b, d, a * c), _fused(b, c, a * d)))
         (x,), (y,) = self.parts, other.parts
-        return Number(self.dtype, (x & y if self.dtype == BOOL else x * y,))
+        return Number(self.dtype, (x & y if self.dtype == BOOL else x.loosely("mul", y),))
 
     def __sub__(self, other: Number) -> Number:
-        return self._of(*[x - y for x, y in zip(self.parts, other.parts, strict=True)])
+        return self._of(
+            *[x.loosely("sub", y) for x, y in zip(self.parts, other.parts, strict=True)]
+        )
 
     def __neg__(self) -> Number:
         return self._of(*[-part for part in self.parts])

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 from einfuse.codegen.builder import I1, I32, I64, VOID, Value
 from einfuse.codegen.scope import WORD, Scope, scaled
@@ -13,37 +14,33 @@ from einfuse.program.graph import Label
 _READ, _KEEP_IN_ALL_CACHES, _DATA = 0, 3, 1
 
 
-def start_prefetching(
-    scope: Scope, prefetches: Sequence[Prefetch], loops: Sequence[Loop]
-) -> Callable[[], None]:
-    """Start on a block. Gives a function that emits one tile's share of the prefetches.
-
-    A prefetch never faults, so running past the end of an array is harmless.
-    """
-    b, size = scope.frame.b, scope.frame.size
-    counter = b.reserve(WORD)
-    counter.store(0)
-    moves = _next_pass(scope, loops)
-    starts = []
-    for view in (prefetch.view for prefetch in prefetches):
+def start_prefetching(scope: Scope, prefetches: Sequence[Prefetch], loops: Sequence[Loop]) -> None:
+    """At the start of a block, aim some prefetches at the next, and hand them to their nests."""
+    b, size, moves = scope.frame.b, scope.frame.size, _next_pass(scope, loops)
+    for prefetch in prefetches:
+        view, counter = prefetch.view, b.reserve(WORD)
+        counter.store(0)
         offsets = (scaled(move, size(view.strides.get(label, 0))) for label, move in moves.items())
-        starts.append(sum(offsets, scope.address(view).pointer))
+        emit = partial(
+            _emit_share, scope, prefetch, sum(offsets, scope.address(view).pointer), counter
+        )
+        for nest in prefetch.hosts:
+            scope.on_tile.setdefault(nest, []).append(emit)
+
+
+def _emit_share(scope: Scope, prefetch: Prefetch, start: Value, counter: Value) -> None:
+    """One tile's share. A prefetch never faults, so running past the end of an array is harmless."""
+    b, size = scope.frame.b, scope.frame.size
     hints = [b.constant(I32, hint) for hint in (_READ, _KEEP_IN_ALL_CACHES, _DATA)]
-
-    def emit_share() -> None:
-        tile = counter.load(I64)
-        counter.store(tile + 1)
-        for start, prefetch in zip(starts, prefetches, strict=True):
-            first = tile * prefetch.pace // Prefetch.PACE
-            for repeat in range(prefetch.repeats):
-                chunk, pointer = first + repeat, start
-                for count, stride in prefetch.axes[:-1]:
-                    chunk, pointer = chunk // count, pointer + chunk % count * size(stride)
-                pointer += chunk * size(prefetch.axes[-1][1])
-                for line in range(prefetch.lines):
-                    b.call("llvm.prefetch.p0", VOID, pointer + line * CACHE_LINE, *hints)
-
-    return emit_share
+    progress = counter.load(I64)
+    counter.store(progress + prefetch.pace)
+    for repeat in range(prefetch.repeats):
+        chunk, pointer = progress // Prefetch.PACE + repeat, start
+        for count, stride in prefetch.axes[:-1]:
+            chunk, pointer = chunk // count, pointer + chunk % count * size(stride)
+        pointer += chunk * size(prefetch.axes[-1][1])
+        for line in range(prefetch.lines):
+            b.call("llvm.prefetch.p0", VOID, pointer + line * CACHE_LINE, *hints)
 
 
 def _next_pass(scope: Scope, loops: Sequence[Loop]) -> dict[Label, Value]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from einfuse.codegen.builder import I64, POINTER, VOID, Builder, Index, Value
 from einfuse.codegen.numbers import Address
-from einfuse.planning.plan import Axis, Plan, View
+from einfuse.planning.plan import Axis, Nest, Plan, View
 from einfuse.planning.sizes import Size
 from einfuse.program.graph import Label
 
@@ -86,8 +86,8 @@ class Scope:
     part: Index = 0
     """Which part of a split sum this task makes."""
     blocks: dict[Label, Block] = field(default_factory=dict)
-    on_tile: list[Callable[[], None]] = field(default_factory=list)
-    """These emit what each register tile does besides its own work."""
+    on_tile: dict[Nest, list[Callable[[], None]]] = field(default_factory=dict)
+    """These emit what each register tile of a nest does besides its own work."""
 
     def address(self, view: View) -> Address:
         """The view's first element in the current block."""

@@ -48,7 +48,6 @@ def emit_stage(b: Builder, plan: Plan, stage: Stage, known_parts: Sequence[int |
         if loop.splits_sum:
             scope.part = part
 
-    prefetchers = []
     countdown = b.reserve(WORD)
     countdown.store(stage.blocks_per_check)
 
@@ -63,11 +62,9 @@ def emit_stage(b: Builder, plan: Plan, stage: Stage, known_parts: Sequence[int |
 
     def emit_level(depth: int) -> None:
         if prefetches := [prefetch for prefetch in stage.prefetches if prefetch.depth == depth]:
-            prefetchers.append(start_prefetching(scope, prefetches, stage.loops[:depth]))
-        scope.on_tile = prefetchers if depth == len(stage.loops) else []
+            start_prefetching(scope, prefetches, stage.loops[:depth])
         for operation in stage.levels[depth].before:
             _emit_operation(scope, operation)
-        scope.on_tile = []
         if depth and depth == len(stage.loops):
             check_for_interruption()
         if depth < len(stage.loops):

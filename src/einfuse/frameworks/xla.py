@@ -99,7 +99,9 @@ def _emit_call(b: Builder) -> None:
     def fail_if(condition: Value, message: str, code: int) -> None:
         with b.when(condition):
             request = b.reserve(4 * WORD)
-            for n, value in enumerate((b.word(4 * WORD), null(b), address_of(b, message), b.word(code))):
+            for n, value in enumerate(
+                (b.word(4 * WORD), null(b), address_of(b, message), b.word(code))
+            ):
                 (request + WORD * n).store(value)
             b.give(b.call(field(field(frame, _API), _API_ERROR_CREATE), POINTER, request))
 

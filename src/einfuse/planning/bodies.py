@@ -52,7 +52,7 @@ class Lookup:
 
     label: Label
     scatters: bool
-    """Whether that side is the result."""
+    """Whether that side is the result, which is then zeros with each element added to it."""
 
     @property
     def core(self) -> Labels:

@@ -188,7 +188,7 @@ class Draft:
         """A gather or a scatter moves long rows of its table as vectors, whatever the schedule."""
         space, dtype = self.group.space, step.dtype.arithmetic
         source, indices = map(self.locate, step.factors)
-        view = (self.locate(step.result) if lookup.scatters else source).view
+        view = (self._home(step, Place(dtype, (), ())) if lookup.scatters else source).view
         assert view is not None
         table = places.in_memory(view, space, lookup.core)
         row = tuple(takewhile(lambda label: label not in indices.labels, table.run[::-1]))[::-1]

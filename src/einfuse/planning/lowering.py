@@ -194,7 +194,8 @@ class _Lowering:
         accesses = (result, *factors)
         moves = [reference.moves_by_label(labels) for reference, labels in accesses]
         empty = {label for own in moves for label in own if self.space.sizes[label] == 0}
-        if empty - set(body.core if isinstance(body, Lookup) else ()):
+        if empty:
+            # With an empty table the indices' check has failed, so a lookup is never reached.
             if not empty & moves[0].keys() and not options.get("adds"):
                 self._emit(dtype, result, [], Constant(dtype, 0))
             return
@@ -347,14 +348,11 @@ class _Lowering:
         sides: tuple[Access, Access]
         if scatters:
             result = self._accumulator(index, table_labels, in_memory=True)
-            self._fill_with_zeros(node.dtype, result, table_labels)
             sides = (result, table_labels), (self.references[other], labels)
         else:
             result = self._result(index, labels)
             sides = (result, labels), (self._in_memory(table), table_labels)
-        self._emit(
-            node.dtype, sides[0], [sides[1], positions], lookup, adds=scatters, after=checked
-        )
+        self._emit(node.dtype, sides[0], [sides[1], positions], lookup, after=checked)
         return result
 
     def _in_memory(self, node: int) -> Reference:

@@ -63,7 +63,7 @@ class Axis:
     """Non-zero for the axis that vectors lie along. Then `unroll` counts vectors."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Nest:
     """`views[0] = reduction(body(views[1:]))`, one register tile of the result at a time."""
 
@@ -130,6 +130,8 @@ class Prefetch:
     view: View
     depth: int
     """The view moves on with each pass of the last of this many loops."""
+    hosts: tuple[Nest, ...]
+    """The nests whose tiles ask for it."""
     axes: tuple[tuple[int, Size], ...]
     """The count and the stride of the chunks along each axis, innermost first."""
     lines: int

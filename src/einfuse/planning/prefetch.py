@@ -7,6 +7,7 @@ block is worked on in cache. Each register tile therefore asks for a few lines o
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import accumulate, pairwise
 from math import prod
 
 from einfuse.planning.bodies import Lookup
@@ -18,7 +19,7 @@ from einfuse.program.graph import Label
 
 LINES_PER_TILE = 24
 """More requests than this at once would only queue."""
-MAX_STREAMS = 6
+MAX_STREAMS = 32
 L2_SHARE = 1 / 3
 """A larger block would push the current one out of the cache."""
 STREAMING_REUSE = 3
@@ -34,9 +35,9 @@ def plan_prefetches(
     if not nests or (len(innermost) == 1 and _is_streaming(nests[0], blocks)):
         return ()
     operations = [operation for level in levels for operation in level.before + level.after]
-    bypassed = {op.views[0] for op in operations if isinstance(op, Nest) and op.bypasses_caches}
-    bypassed |= {op.views[not op.body.scatters] for op in nests if isinstance(op.body, Lookup)}
-    found = []
+    skipped = {op.views[0] for op in operations if isinstance(op, Nest) and op.bypasses_caches}
+    skipped |= {op.views[not op.body.scatters] for op in nests if isinstance(op.body, Lookup)}
+    streams = []
     for view in dict.fromkeys(view for operation in operations for view in operation.views):
         depth = max(
             (n + 1 for n, loop in enumerate(loops) if loop.label in view.strides), default=0
@@ -44,11 +45,38 @@ def plan_prefetches(
         whole = space.volume(view.strides) * view.dtype.size
         block = prod([blocks[label] for label in view.strides]) * view.dtype.size
         fits = target.l2_bytes / 2 < whole and block <= target.l2_bytes * L2_SHARE
-        if depth and fits and view.buffer.space != "local" and view not in bypassed:
+        if depth and fits and view.buffer.space != "local" and view not in skipped:
             passes = prod([ceil_div(space.sizes[loop.label], loop.block) for loop in loops[depth:]])
-            tiles = passes * sum(_tiles(nest, blocks) for nest in nests)
-            found.append(_prefetch(view, depth, blocks, tiles))
-    return tuple(sorted(found, key=lambda prefetch: -prefetch.pace * prefetch.lines)[:MAX_STREAMS])
+            streams.append((view, depth, passes, block / passes))
+
+    # Working out an address takes time, so each view is fetched by only its share of the tiles.
+    streams = streams[:MAX_STREAMS]
+    shares = _shares([weight for *_, weight in streams])
+    times = _shares([_tiles(nest, blocks) * _tile_steps(nest, blocks) for nest in nests])
+    found = []
+    for (view, depth, passes, _), (start, stop) in zip(streams, shares, strict=True):
+        hosts = tuple(
+            nest for nest, (a, b) in zip(nests, times, strict=True) if a < stop and start < b
+        )
+        tiles = passes * sum(_tiles(nest, blocks) for nest in hosts)
+        found.append(_prefetch(view, depth, hosts, blocks, tiles))
+    return tuple(found)
+
+
+def _shares(weights: Sequence[float]) -> list[tuple[float, float]]:
+    """Where each weight starts and stops, laid end to end from 0 to 1."""
+    return (
+        list(pairwise(total / sum(weights) for total in accumulate(weights, initial=0)))
+        if weights
+        else []
+    )
+
+
+def _tile_steps(nest: Nest, blocks: Mapping[Label, int]) -> int:
+    return (
+        prod([axis.unroll for axis in nest.kept] + [_length(axis, blocks) for axis in nest.summed])
+        + 8
+    )
 
 
 def _is_streaming(nest: Nest, blocks: Mapping[Label, int]) -> bool:
@@ -67,7 +95,9 @@ def _tiles(nest: Nest, blocks: Mapping[Label, int]) -> int:
     return prod([ceil_div(length, step) for length, step in steps])
 
 
-def _prefetch(view: View, depth: int, blocks: Mapping[Label, int], tiles: int) -> Prefetch:
+def _prefetch(
+    view: View, depth: int, hosts: tuple[Nest, ...], blocks: Mapping[Label, int], tiles: int
+) -> Prefetch:
     run = view.dtype.size
     rows: list[tuple[int, Size]] = []
     for label in reversed(by_stride(view.strides)):
@@ -87,4 +117,4 @@ def _prefetch(view: View, depth: int, blocks: Mapping[Label, int], tiles: int) -
     axes = ((chunks, lines * CACHE_LINE), *rows)
     repeats = ceil_div(wanted, lines) if chunks == 1 else 1
     pace = min(ceil_div(chunks * row_count * Prefetch.PACE, tiles), repeats * Prefetch.PACE)
-    return Prefetch(view, depth, axes, lines, repeats, pace)
+    return Prefetch(view, depth, hosts, axes, lines, repeats, pace)

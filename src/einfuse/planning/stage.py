@@ -30,7 +30,7 @@ class Built:
     stage: Stage
     ranges: list[tuple[Size, int, int]] = field(default_factory=list)
     first: list[Step] = field(default_factory=list)
-    """Steps that clear its partial sums, where it adds to them."""
+    """Steps that clear what its scatters add to."""
     merges: list[Step] = field(default_factory=list)
     """Steps that add up its partial sums."""
 
@@ -75,13 +75,15 @@ def build_stage(blocking: Blocking, threads: int) -> Built:
     for action in draft.actions:
         views, step, result = list(map(view_of, action.places)), action.finishes, action.places[0]
         adds = step is not None and step.adds
-        if step is not None and result.view is not None and split in step.summed:
-            views[0], partial = _partial_sums(action, part, space)
-            merges.append(
-                Step(action.dtype, stored(result.view), (partial,), None, step.reduction, adds)
-            )
-            adds = isinstance(step.body, Lookup)
-            first += [Step(action.dtype, partial, (), Constant(action.dtype, 0))] * adds
+        if step is not None and result.view is not None:
+            filled = stored(result.view)
+            if split in step.summed:
+                views[0], partial = _partial_sums(action, part, space)
+                merges.append(Step(action.dtype, filled, (partial,), None, step.reduction, adds))
+                filled, adds = partial, False
+            if isinstance(step.body, Lookup) and step.body.scatters:
+                first.append(Step(action.dtype, filled, (), Constant(action.dtype, 0)))
+                adds = True
         depth = written_at[result.whole] = depth_of(action, list(loops))
         waits = any(written_at.get(place.whole, 0) > depth for place in action.places[1:])
         operation = make_operation(action, views, loops, space, target, adds=adds)

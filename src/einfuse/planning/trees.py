@@ -57,7 +57,7 @@ class Tree:
         found: dict[tuple[Step, ...], None] = {(root,): None}
         share = arithmetic_cycles(root, self.space, self.settings) / self.floors[self.steps[-1]]
         for label in (
-            root.labels if len(self.steps) <= SMALL_TREE or share >= NEGLIGIBLE_SHARE else ()
+            root.labels if len(self.steps) <= SMALL_TREE or own >= NEGLIGIBLE_SHARE * self.floors[self.steps[-1]] else ()
         ):
             members = [root]
             for member in members:

@@ -39,7 +39,9 @@ def outcome(
     site: Site, promotion: Promotion, out: Form | None, *operands: Form
 ) -> tuple[Program, list[Form]]:
     """The Program for a call, and the forms of its results."""
-    program = site.program(promotion, tuple([form.input for form in operands]), out.input if out else None)
+    program = site.program(
+        promotion, tuple([form.input for form in operands]), out.input if out else None
+    )
     shapes, nodes = infer_shapes(program, [form.shape for form in operands]), program.nodes
     results = [form_of(Input(nodes[n].dtype, nodes[n].rank), shapes[n]) for n in program.results]
     if out is not None:

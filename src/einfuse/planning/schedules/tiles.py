@@ -13,7 +13,7 @@ from einfuse.planning.costs import action_cycles
 from einfuse.planning.draft import Draft, Group
 from einfuse.planning.schedules.vectors import endings, runs_of, suits
 from einfuse.planning.steps import Step
-from einfuse.program.graph import Labels
+from einfuse.program.graph import Label, Labels
 
 MOST_STEPS = 40
 BEAM = 3
@@ -28,17 +28,32 @@ class _Partial(NamedTuple):
 def propose(group: Group) -> Iterator[Draft]:
     if len(group.steps) > MOST_STEPS:
         return
+    best = _search(group, None)
+    yield from best
+    # Vectors along the batch make a block several problems long, which may be too much for the cache.
+    shared = set.intersection(*(set(step.labels) for step in group.steps))
+    batch = (
+        group.batch
+        if group.batch in shared
+        else max(shared, key=group.space.sizes.__getitem__, default=None)
+    )
+    if len(group.steps) > 1 and any(
+        batch in action.vector for draft in best[:1] for action in draft.actions
+    ):
+        yield from _search(group, batch)[:1]
+
+
+def _search(group: Group, avoided: Label | None) -> list[Draft]:
     beam = [_Partial(0, Draft("tiles", group))]
     for step in group.steps:
-        grown = [
-            _extend(partial, step, vector)
-            for partial in beam
-            for vector in _vectors(step, partial.draft)
+        options = [
+            (partial, vector) for partial in beam for vector in _vectors(step, partial.draft)
         ]
-        beam = sorted(grown, key=lambda partial: partial.cycles)[:BEAM]
-    for cycles, draft in beam:
-        if cycles <= 1.5 * beam[0].cycles:
-            yield draft
+        options = [option for option in options if avoided not in option[1]] or options
+        beam = sorted(
+            (_extend(partial, step, vector) for partial, vector in options), key=lambda p: p.cycles
+        )[:BEAM]
+    return [draft for cycles, draft in beam if cycles <= 1.5 * beam[0].cycles]
 
 
 def _vectors(step: Step, draft: Draft) -> list[Labels]:
