@@ -18,6 +18,10 @@ Blocks = Mapping[Label, int]
 
 START_CYCLES = 8
 """Setting up an action's loops."""
+LOAD_CYCLES = 0.125
+"""What a load costs even when there is a slot free for it."""
+COPY_SCALE = 1.0
+"""How much longer copies take than their instructions alone would."""
 TILE_REUSE = 4
 """About how many times a register tile uses a value that it has loaded."""
 DRAIN_CYCLES = 1.5
@@ -35,7 +39,7 @@ def volume(labels: Iterable[Label], blocks: Blocks) -> int:
 def action_cycles(action: Action, blocks: Blocks, target: Target) -> float:
     if action.step is None:
         into, source = action.places
-        return START_CYCLES + volume(action.labels, blocks) * copy_rate(
+        return START_CYCLES + COPY_SCALE * volume(action.labels, blocks) * copy_rate(
             into, source, blocks, target
         )
     return START_CYCLES + _step_cycles(action, blocks, target)
@@ -58,7 +62,7 @@ def _step_cycles(action: Action, blocks: Blocks, target: Target) -> float:
         loads += weight * parts / min(reuse, TILE_REUSE)
     assert action.step is not None
     body = action.step.body
-    update = max(body_cycles(body, action.dtype, len(factors)), loads / 2) + loads / 8
+    update = max(body_cycles(body, action.dtype, len(factors)), loads / 2) + loads * LOAD_CYCLES
     if isinstance(body, Lookup):
         return results * depth * update + volume(factors[-1].labels, blocks) * LOOKUP_CYCLES
     store = float(parts)

@@ -21,6 +21,8 @@ OVERLAP_LOSS = 0.7
 """Of arithmetic and distant memory, the share of the shorter that the longer does not hide."""
 NEAR_EXPOSED, NEAR_EXPOSED_IN_SUMS = 1.6, 0.4
 """The weight of traffic to nearby caches, which a long sum mostly hides."""
+COPY_WAIT = 1.0
+"""How much longer a copy waits for distant memory than arithmetic does."""
 BURST_BYTES = 8192
 L3_SLOWDOWN = 8
 """How much longer arithmetic takes for each cycle a byte that its operands are further than L2."""
@@ -109,7 +111,7 @@ class Model:
         slowdown = 1 + L3_SLOWDOWN * max(near_rate - cached_rate, 0)
         by_depth = [0.0] * (len(loops) + 1)
         far_by_depth, work = by_depth.copy(), 0.0
-        for piece, depth in zip(pieces, depths, strict=True):
+        for action, piece, depth in zip(self.actions, pieces, depths, strict=True):
             runs = prod(trips[:depth])
             near, far = float(runs * piece.scratch), 0.0
             for touch in piece.touches:
@@ -117,7 +119,7 @@ class Model:
                 near, far = near + again, far + cycles
             work += runs * piece.cycles + near * cached_rate * piece.exposed + far
             by_depth[depth] += runs * piece.cycles * slowdown + near * near_rate * piece.exposed
-            far_by_depth[depth] += far
+            far_by_depth[depth] += far * (COPY_WAIT if action.step is None else 1)
         # The requests for a small block are all in flight at once, whichever action issues them.
         burst = min(
             sum([touch.size for piece in pieces for touch in piece.touches]) / BURST_BYTES, 1
@@ -174,7 +176,8 @@ class Model:
             if blocks[label] < self.sizes[label]:
                 continued_by = label
                 break
-        size = rows * max(run, CACHE_LINE if continued_by is None else 0)
+        # Rows seldom start on a line, and what is fetched of the lines at their ends goes unused.
+        size = rows * (run + (CACHE_LINE - place.dtype.size) * (rows > 1))
         if rows > 2 * self.target.prefetch_streams or (rows > 1 and run < TILE_BYTES):
             continued_by = None
         # A register tile walks down the summed labels before it moves along the run.

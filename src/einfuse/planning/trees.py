@@ -55,9 +55,12 @@ class Tree:
     def _groups(self, root: Step) -> Iterator[tuple[Step, ...]]:
         """Groups that end in `root` and share a label to block, largest first."""
         found: dict[tuple[Step, ...], None] = {(root,): None}
-        share = arithmetic_cycles(root, self.space, self.settings) / self.floors[self.steps[-1]]
+        own = arithmetic_cycles(root, self.space, self.settings)
         for label in (
-            root.labels if len(self.steps) <= SMALL_TREE or own >= NEGLIGIBLE_SHARE * self.floors[self.steps[-1]] else ()
+            root.labels
+            if len(self.steps) <= SMALL_TREE
+            or own >= NEGLIGIBLE_SHARE * self.floors[self.steps[-1]]
+            else ()
         ):
             members = [root]
             for member in members:
