@@ -20,7 +20,7 @@ START_CYCLES = 8
 """Setting up an action's loops."""
 LOAD_CYCLES = 0.125
 """What a load costs even when there is a slot free for it."""
-COPY_SCALE = 1.0
+COPY_SCALE = 1.4
 """How much longer copies take than their instructions alone would."""
 TILE_REUSE = 4
 """About how many times a register tile uses a value that it has loaded."""

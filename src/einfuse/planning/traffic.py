@@ -21,12 +21,10 @@ OVERLAP_LOSS = 0.7
 """Of arithmetic and distant memory, the share of the shorter that the longer does not hide."""
 NEAR_EXPOSED, NEAR_EXPOSED_IN_SUMS = 1.6, 0.4
 """The weight of traffic to nearby caches, which a long sum mostly hides."""
-COPY_WAIT = 1.0
-"""How much longer a copy waits for distant memory than arithmetic does."""
 BURST_BYTES = 8192
 L3_SLOWDOWN = 8
 """How much longer arithmetic takes for each cycle a byte that its operands are further than L2."""
-USABLE_L1, USABLE_L2, USABLE_L3 = 0.6, 0.55, 0.7
+USABLE_L1, USABLE_L2, USABLE_L3 = 0.5, 0.7, 0.7
 """The share of a cache that a block can fill, beside the next block and with some sets unlucky."""
 TILE_BYTES = 3 * CACHE_LINE
 SCATTERED_PENALTY = 3
@@ -111,7 +109,7 @@ class Model:
         slowdown = 1 + L3_SLOWDOWN * max(near_rate - cached_rate, 0)
         by_depth = [0.0] * (len(loops) + 1)
         far_by_depth, work = by_depth.copy(), 0.0
-        for action, piece, depth in zip(self.actions, pieces, depths, strict=True):
+        for piece, depth in zip(pieces, depths, strict=True):
             runs = prod(trips[:depth])
             near, far = float(runs * piece.scratch), 0.0
             for touch in piece.touches:
@@ -119,7 +117,7 @@ class Model:
                 near, far = near + again, far + cycles
             work += runs * piece.cycles + near * cached_rate * piece.exposed + far
             by_depth[depth] += runs * piece.cycles * slowdown + near * near_rate * piece.exposed
-            far_by_depth[depth] += far * (COPY_WAIT if action.step is None else 1)
+            far_by_depth[depth] += far
         # The requests for a small block are all in flight at once, whichever action issues them.
         burst = min(
             sum([touch.size for piece in pieces for touch in piece.touches]) / BURST_BYTES, 1
