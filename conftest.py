@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -12,6 +13,14 @@ _common = {
 settings.register_profile("quick", max_examples=40, derandomize=True, **_common)
 settings.register_profile("long", max_examples=int(os.environ.get("EXAMPLES", "1000")), **_common)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture
+def reference_counting_alone():
+    gc.collect()
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -178,9 +178,13 @@ class RandomFunction:
         axis = int(self.random.integers(len(shapes[n]) or 1))
         # Breaks ties, which rounding would break differently in each library.
         noise = self.random.uniform(0, 1, shapes[n])
-        return shapes[n] and (
-            lambda lib, v: lib.max(v[n] + lib.constant(noise), axis, keepdims=False)
-        )
+        scale = self.random.uniform(1, 2, shapes[n]) if self.random.integers(2) else None
+
+        def operand(lib, v):
+            untied = v[n] + lib.constant(noise)
+            return untied if scale is None else untied * lib.constant(scale)
+
+        return shapes[n] and (lambda lib, v: lib.max(operand(lib, v), axis, keepdims=False))
 
     def make_slice(self, n, shapes):
         key = (*self.key(shapes[n]), *self.pick([(), (), (None,)]))

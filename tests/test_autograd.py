@@ -1,7 +1,6 @@
 """Our own tape, and modules."""
 
 import copy
-import gc
 import threading
 
 import numpy as np
@@ -13,13 +12,7 @@ from numpy.testing import assert_allclose
 import einfuse as ef
 from tests.support import run_python
 
-
-@pytest.fixture(autouse=True)
-def _reference_counting_alone():
-    gc.collect()
-    gc.disable()
-    yield
-    gc.enable()
+pytestmark = pytest.mark.usefixtures("reference_counting_alone")
 
 
 def _in_place(x, y):
@@ -266,3 +259,35 @@ def test_loading_is_all_or_nothing(change, message, source):
         list(network.state_dict()),
         ["extra"],
     )
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: ef.einsum("i,i", [x[0], x[1]], x),
+        lambda x: ef.sum([1.0, x[1]]),
+        lambda x: (x * 1).copy_([x[1], x[0]]),
+        lambda x: (x * 1).copy_(torch.ones(2, requires_grad=True)),
+        lambda x: ef.grad(np.ones(()), x),
+    ],
+)
+def test_a_gradient_is_not_dropped_on_the_way_in(use):
+    with pytest.raises(ef.GradientError):
+        use(ef.variable([1.0, 2.0]))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda c: ef.einsum("i->i", [9.0, 9.0], out=c.numpy()),
+        lambda c: torch.from_dlpack(c).add_(1),
+        lambda c: ef.asarray(np.asarray(c)).fill_(9),
+    ],
+)
+@pytest.mark.parametrize("make", [ef.ones, lambda n: ef.asarray(np.ones(n))])
+def test_a_write_that_cannot_be_seen_cannot_spoil_a_gradient(make, write):
+    c, x = make(2), ef.variable([1.0, 2.0])
+    y = (c * x).sum()
+    write(c)
+    y.backward()
+    assert x.grad.tolist() == [1, 1]

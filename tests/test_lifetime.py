@@ -30,12 +30,7 @@ EXPORTS = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def _reference_counting_alone():
-    gc.collect()
-    gc.disable()
-    yield
-    gc.enable()
+pytestmark = pytest.mark.usefixtures("reference_counting_alone")
 
 
 class Lifetimes(RuleBasedStateMachine):

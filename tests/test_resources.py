@@ -184,3 +184,15 @@ def test_an_interrupt_stops_a_long_call_and_leaves_the_library_usable(count):
     """
     # Left alone, the call would take many minutes.
     assert run_python(code, timeout=30, EINFUSE_NUM_THREADS=count) == str(100.0 * 2**21)
+
+
+def test_a_frozen_function_takes_a_memory_limit():
+    def chain(a, b, c):
+        return ef.tanh(a @ b) @ c
+
+    operands = np.random.default_rng(0).normal(size=(3, 300, 300))
+    with pytest.raises(MemoryError, match="the limit is 20,000"):
+        ef.compile(chain, *operands, memory_limit=20_000)
+    a, b, c = operands
+    limited = ef.compile(chain, a, b, c, memory_limit=2_000_000)
+    np.testing.assert_allclose(limited(a, b, c), np.tanh(a @ b) @ c, atol=1e-9)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import count
 from typing import NamedTuple
-from weakref import ref
+from weakref import WeakSet, ref
 
 from einfuse import dtypes, formulas
 from einfuse.errors import GradientError
@@ -54,53 +54,72 @@ Origin = Leaf | tuple["Node", int]
 class Tracked(NamedTuple):
     view: RawView
     origin: Origin | None = None
-    is_watched: bool = True
-    """Whether a change to its memory would be noticed. If not, it is copied to be saved."""
+    survives: bool = True
+    """Whether it is left as it is by the call that it is an operand of."""
+
+
+class Saved:
+    """An operand that a gradient needs. It is copied only if a write to it could go unseen."""
+
+    __slots__ = ("__weakref__", "operand", "storage", "version")
+
+    def __init__(self, operand: Tracked) -> None:
+        self.operand = operand
+        if not operand.survives:
+            self.take_copy()
+        storage = self.storage = self.operand.view.storage
+        self.version = storage.version()
+        if storage.sees_writes:
+            storage.savers = storage.savers or WeakSet()
+            storage.savers.add(self)
+        else:
+            self.take_copy()
+
+    def take_copy(self) -> None:
+        self.operand = Tracked(copies.copied(self.operand.view), self.operand.origin)
+
+    def checked(self) -> Tracked:
+        if self.storage.version() != self.version:
+            raise GradientError(
+                f"a tensor of shape {self.operand.view.shape} that the gradient needs was changed in "
+                "place after it was used; change a copy, or change it after backward()"
+            )
+        return self.operand
 
 
 class Node:
-    __slots__ = ("__weakref__", "operands", "program", "serial", "versions")
+    __slots__ = ("__weakref__", "program", "saved", "serial", "shapes")
 
     def __init__(self, program: Program, operands: Sequence[Tracked]) -> None:
         self.program, self.serial = program, next(_serial_numbers)
         wanted = tuple([operand.origin is not None for operand in operands])
         given = tuple([program.nodes[result].dtype.is_inexact for result in program.results])
         needed = backward_program(program, wanted, given).needed
-        self.operands = [_saved(operand, n in needed) for n, operand in enumerate(operands)]
-        self.versions = [operand.view.storage.version() for operand in self.operands]
+        self.shapes = list(map(_without_values, operands))
+        self.saved = {n: Saved(operand) for n, operand in enumerate(operands) if n in needed}
         _live.add(ref(self, _live.discard))
 
     def pull_back(self, gradients: dict[int, Tracked]) -> Iterator[tuple[Origin, Tracked]]:
-        wanted = tuple([operand.origin is not None for operand in self.operands])
+        wanted = tuple([operand.origin is not None for operand in self.shapes])
         given = tuple([n in gradients for n in range(len(self.program.results))])
         program = backward_program(self.program, wanted, given)
-        for position, (operand, version) in enumerate(
-            zip(self.operands, self.versions, strict=True)
-        ):
-            if position in program.needed and operand.view.storage.version() != version:
-                raise GradientError(
-                    f"a tensor of shape {operand.view.shape} that the gradient needs was changed in place "
-                    "after it was used; change a copy, or change it after backward()"
-                )
-        shares = run(program, [*self.operands, *(gradients[n] for n in sorted(gradients))])
-        return zip(
-            (operand.origin for operand in self.operands if operand.origin), shares, strict=True
-        )
+        operands = [
+            self.saved[n].checked() if n in program.needed else operand
+            for n, operand in enumerate(self.shapes)
+        ]
+        shares = run(program, [*operands, *(gradients[n] for n in sorted(gradients))])
+        return zip((operand.origin for operand in operands if operand.origin), shares, strict=True)
 
 
 _NOWHERE = Storage.__new__(Storage)
 _NOWHERE.address, _NOWHERE.owner, _NOWHERE.device = 0, None, "cpu"
 
 
-def _saved(operand: Tracked, is_needed: bool) -> Tracked:
+def _without_values(operand: Tracked) -> Tracked:
     view = operand.view
-    if not is_needed:
-        # Only its shape is used, so its memory is free to go.
-        return Tracked(
-            RawView(_NOWHERE, 0, view.dtype, view.shape, (0,) * len(view.shape), True),
-            operand.origin,
-        )
-    return operand if operand.is_watched else Tracked(copies.copied(view), operand.origin)
+    return Tracked(
+        RawView(_NOWHERE, 0, view.dtype, view.shape, (0,) * len(view.shape), True), operand.origin
+    )
 
 
 def record(program: Program, operands: Sequence[Tracked]) -> list[Origin | None]:

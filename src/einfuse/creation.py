@@ -40,7 +40,7 @@ def asarray(obj: Any, dtype: Any = None, device: Any = None, copy: bool | None =
         tensor._view = borrowers[type(obj)](obj, None)
         return tensor
     if isinstance(obj, Tracer):
-        return cast("Tensor", obj.astype(obj.dtype if dtype is None else dtype))
+        return cast("Tensor", obj.astype(obj.dtype if dtype is None else dtype, copy=bool(copy)))
     copy = None if copy is None else bool(copy)
     wanted = None if dtype is None else dtypes.parse(dtype, dtypes.STORABLE)
     place = None if device is None else parse_device(device)

@@ -4,16 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from types import MethodType
 from typing import Any
 
 import numpy as np
 
 from einfuse.dynamo import is_compiling
-from einfuse.errors import ArgumentError, OperandError
+from einfuse.errors import ArgumentError, OperandError, TracingError
 from einfuse.execute.frameworks import common_framework, framework_of
-from einfuse.execute.site import ASSIGN, Site, active_trace, results_of, site_of
+from einfuse.execute.site import (
+    ASSIGN,
+    COPY,
+    Site,
+    active_trace,
+    check_distinct_elements,
+    results_of,
+    site_of,
+)
 from einfuse.inspection import Inspection
 from einfuse.memory import host
 from einfuse.memory.borrow import borrow
@@ -48,7 +56,12 @@ class Recording:
             _refuse_aliases(operands, position, self.program)
         results: list[Any] = []
         if self.program.results:
-            results += results_of(self.program, (site or site_of(self.program))(operands))
+            inputs = list(operands)
+            if self.writes and any(getattr(x, "requires_grad", False) for x in operands):
+                # The gradient may need them as they are now.
+                for position in self.writes:
+                    inputs[position] = COPY((operands[position],))
+            results += results_of(self.program, (site or site_of(self.program))(tuple(inputs)))
         for n, position in enumerate(self.writes):
             results[n] = ASSIGN((results[n],), operands[position])
         return map_leaves(
@@ -64,13 +77,21 @@ def record(
     An array that is passed twice is one operand, unless `apart`.
     """
     arrays = [leaf for leaf in leaves((args, kwargs)) if is_array(leaf)]
-    trace = Trace(common_framework(list(map(framework_of, arrays))).promotion)
+    trace = Trace(common_framework(list(map(framework_of, arrays))))
     token = active_trace.set(trace)
     try:
         args, kwargs = map_leaves(
             lambda leaf: trace.lift(leaf, apart=apart) if is_array(leaf) else leaf, (args, kwargs)
         )
+        trace.end_arguments()
+        given = list(leaves((args, kwargs)))
         returned = body(*args, **kwargs)
+        trace.check_captured()
+        if list(map(id, given)) != list(map(id, leaves((args, kwargs)))):
+            raise TracingError(
+                "a fused function changed a list or a dict that it was given, which is only a copy; "
+                "return the new value, or write into the array, as in x[...] = value"
+            )
         results = {tracer: n for n, tracer in enumerate(trace.written.values())}
 
         def stand_in(leaf: Any) -> Any:
@@ -93,7 +114,9 @@ def record(
 def _refuse_aliases(operands: Sequence[Any], written: int, program: Program) -> None:
     """The trace took its operands to be separate, so a write to one must not show in another."""
     check_writable(operands[written])
-    target = host.as_ndarray(borrow(operands[written]))
+    view = borrow(operands[written])
+    check_distinct_elements(view.layout)
+    target = host.as_ndarray(view)
     for position, operand in enumerate(operands):
         if position != written and position in program.needed and is_array(operand):
             if np.shares_memory(target, host.as_ndarray(borrow(operand))):
@@ -116,8 +139,14 @@ class Fused:
         recording, operands = record(self.body, args, kwargs)
         return recording.run(operands)
 
-    def __get__(self, instance: object, owner: type | None = None) -> Fused:
-        return self if instance is None else Fused(MethodType(self.body, instance))
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        return (
+            partial(self.body, instance)
+            if is_compiling()
+            else Fused(MethodType(self.body, instance))
+        )
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """How a call with these arguments would run, as `Kernel.explain` tells it."""

@@ -10,9 +10,9 @@ from einfuse.creation import asarray
 from einfuse.dynamo import is_compiling
 from einfuse.errors import ArgumentError, EinfuseError
 from einfuse.execute.binding import Options
-from einfuse.execute.frameworks import framework_of
+from einfuse.execute.frameworks import framework_of, recorders
 from einfuse.execute.site import Site, active_trace
-from einfuse.functions.contractions import einsum, find_site
+from einfuse.functions.contractions import einsum, find_site, read_memory_limit
 from einfuse.fused import Fused, Recording, record
 from einfuse.inspection import Inspection
 from einfuse.planning.schedules import SCHEDULES
@@ -21,7 +21,7 @@ from einfuse.tracing.nesting import is_array, map_leaves
 from einfuse.tracing.tape import replay_shapes
 
 MAX_TRACES = 16
-_EINSUM_OPTIONS = ("dtype", "order", "casting", "optimize", "memory_limit")
+_EINSUM_OPTIONS = ("dtype", "order", "casting", "optimize")
 
 
 class Kernel(Inspection):
@@ -36,13 +36,14 @@ class _EinsumKernel(Kernel):
         self, subscripts: Any, operands: tuple[Any, ...], options: Options, keywords: dict[str, Any]
     ) -> None:
         site, operands = find_site(subscripts, operands, **keywords)
-        self._site = replace(site, options=options._replace(memory_limit=site.options.memory_limit))
+        self._site = replace(site, options=options)
         self._text, self._keywords = subscripts if isinstance(subscripts, str) else None, keywords
         super().__init__(self._site, operands)
 
     def __call__(self, *operands: Any, out: Any = None) -> Any:
         if is_compiling() and self._text is not None:
-            return einsum(self._text, *operands, out=out, **self._keywords)
+            limit = self._site.options.memory_limit
+            return einsum(self._text, *operands, out=out, memory_limit=limit, **self._keywords)
         return self._site(operands, out)
 
 
@@ -113,7 +114,7 @@ class _FrozenKernel(Kernel):
                 else _Identity(leaf)
             )
 
-        form = map_leaves(describe, (args, kwargs)), list(kwargs)
+        form = map_leaves(describe, (args, kwargs)), list(kwargs), recorders()
         shapes = [tuple(array.shape) for array in arrays]
         for trace in self._traces:
             if trace.suits(form, shapes):
@@ -121,7 +122,9 @@ class _FrozenKernel(Kernel):
         recording, operands = record(self._body, args, kwargs, apart=True)
         site = Site(recording.program, options=self._options)
         trace = _Trace(form, shapes, recording, operands[len(arrays) :], site)
-        self._traces = [*self._traces[:1], trace, *self._traces[1 : MAX_TRACES - 1]]
+        # What torch computed from a parameter inside the body belongs to this call's graph alone.
+        if not any(getattr(x, "grad_fn", None) for x in trace.captured):
+            self._traces = [*self._traces[:1], trace, *self._traces[1 : MAX_TRACES - 1]]
         return trace, (*arrays, *trace.captured)
 
 
@@ -131,6 +134,7 @@ def compile(
     *operands: Any,
     target: str | None = None,
     schedule: str | None = None,
+    memory_limit: int | None = None,
     **keywords: Any,
 ) -> Kernel:
     """Compile an einsum, or freeze a fused function, for operands like these. Nothing is run.
@@ -142,11 +146,12 @@ def compile(
         *operands: Examples. Of arrays, only the types, shapes and strides are used.
         target: `"avx512"`, `"avx2"`, `"sse2"` or `"neon"`; by default, this processor.
         schedule: Use `"lanes"`, `"tiles"` or `"stream"` wherever it applies, to compare them.
-        **keywords: The options of `einsum`, except `out`; or the function's keyword arguments.
+        memory_limit: The most bytes of scratch space to use for intermediates.
+        **keywords: The other options of `einsum`, except `out`; or the function's keyword arguments.
     """
     if schedule is not None and schedule not in SCHEDULES:
         raise ArgumentError(f"there is no schedule {schedule!r}; they are {', '.join(SCHEDULES)}")
-    options = Options(host.find_target(target), schedule)
+    options = Options(host.find_target(target), schedule, read_memory_limit(memory_limit))
     if callable(computation):
         body = computation.body if isinstance(computation, Fused) else computation
         kernel: Kernel = _FrozenKernel(body, operands, keywords, options)

@@ -6,10 +6,11 @@ import builtins
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from functools import wraps
 from importlib import import_module
 from math import prod
 from types import FrameType
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,7 @@ from einfuse import autograd, dtypes, formulas
 from einfuse.autograd import Leaf, Origin, Tracked
 from einfuse.errors import CopyError, ElementError, GradientError, OperandError, ShapeError
 from einfuse.execute import copies
-from einfuse.execute.site import COPY, Site
+from einfuse.execute.site import COPY, Site, active_trace
 from einfuse.memory import cuda_interface, devices, host
 from einfuse.memory.borrow import borrow
 from einfuse.memory.view import RawView
@@ -27,6 +28,19 @@ from einfuse.program import indexing
 from einfuse.program.graph import Input
 
 _new = object.__new__
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _traceable(method: Method) -> Method:
+    """Inside a fused function, a captured tensor's views and writes are recorded like any other's."""
+
+    @wraps(method)
+    def call(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if trace := active_trace.get():
+            return getattr(trace.lift(self), method.__name__)(*args, **kwargs)
+        return method(self, *args, **kwargs)
+
+    return cast("Method", call)
 
 
 class Tensor(Operators):
@@ -123,10 +137,12 @@ class Tensor(Operators):
             (origin,) = autograd.record(program, [Tracked(self._view, origin)])
         return Tensor._of(Tracked(view, origin))
 
+    @_traceable
     def __getitem__(self, key: Any) -> Tensor:
         window = indexing.read_window(key, self.ndim)
         return self._derived(self._view.sliced(window), lambda: formulas.take(window))
 
+    @_traceable
     def reshape(self, *shape: Any, copy: bool = False) -> Tensor:
         """A view in another shape, or an error if there is none. `copy=True` always works."""
         wanted = indexing.read_reshape(shape[0] if len(shape) == 1 else shape, self.shape)
@@ -145,6 +161,7 @@ class Tensor(Operators):
             ),
         )
 
+    @_traceable
     def transpose(self, *axes: Any) -> Tensor:
         """A view with the axes in this order; by default, reversed."""
         order = indexing.read_permutation(axes[0] if len(axes) == 1 else axes or None, self.ndim)
@@ -161,6 +178,7 @@ class Tensor(Operators):
             else self._derived(copies.moved(self._view, device), lambda: COPY)
         )
 
+    @_traceable
     def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
         """A copy with another element type. With `copy=False`, this tensor if it has that type."""
         into = dtypes.parse(dtype, dtypes.STORABLE)
@@ -184,6 +202,7 @@ class Tensor(Operators):
             raise ShapeError(f"fill_ takes one number, not data of shape {source.shape}; use copy_")
         return self.copy_(source)
 
+    @_traceable
     def __setitem__(self, key: Any, value: Any) -> None:
         window = indexing.read_window(key, self.ndim)
         part, storage = self._view.sliced(window), self._view.storage
@@ -195,6 +214,10 @@ class Tensor(Operators):
                 # `x[key] += y` has just written this very part, through a view.
                 if source.view == part and self._recorded + 1 == storage.recorded:
                     self._recorded += 1
+            elif getattr(value, "requires_grad", False) and self._history():
+                raise GradientError(
+                    "a torch tensor that needs a gradient cannot be written into a tensor that has one; detach() it"
+                )
             if storage.has_variable and (self._history() or source.origin):
                 raise GradientError("a variable can be changed in place only under no_grad()")
             if self._history() or source.origin:
@@ -288,7 +311,8 @@ class Tensor(Operators):
     def _values_for_numpy(self) -> NDArray[Any]:
         if autograd.is_recording.get() and self._history():
             raise GradientError(
-                "NumPy would lose this tensor's gradient; use einfuse's functions, or detach() it"
+                "NumPy, or a list, would lose this tensor's gradient; use einfuse's functions, such as stack, "
+                "or detach() it"
             )
         return self.numpy()
 

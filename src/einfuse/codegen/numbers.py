@@ -13,7 +13,7 @@ from einfuse.codegen.builder import I8, I32, VOID, Builder, Index, Type, Value
 from einfuse.codegen.casts import cast, held_as
 from einfuse.dtypes import BOOL, DType
 from einfuse.planning.plan import STREAMED_BYTES
-from einfuse.planning.target import Target
+from einfuse.planning.target import TARGETS, Target
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,6 +152,11 @@ class Number:
             )
             total = combine(low, high)
         return total
+
+    def rounded(self, half: DType) -> Number:
+        """The nearest value that a half-precision type has."""
+        portable = TARGETS["sse2"]
+        return self.cast(half, portable).cast(self.dtype, portable)
 
     def cast(self, into: DType, target: Target) -> Number:
         if into == self.dtype:

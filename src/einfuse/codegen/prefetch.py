@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from einfuse.codegen.builder import I1, I32, I64, VOID, Value
+from einfuse.codegen.builder import I1, I32, I64, VOID, Index, Value
 from einfuse.codegen.scope import WORD, Scope, scaled
 from einfuse.planning.plan import Loop, Prefetch
 from einfuse.planning.target import CACHE_LINE
@@ -28,14 +28,14 @@ def start_prefetching(scope: Scope, prefetches: Sequence[Prefetch], loops: Seque
             scope.on_tile.setdefault(nest, []).append(emit)
 
 
-def _emit_share(scope: Scope, prefetch: Prefetch, start: Value, counter: Value) -> None:
+def _emit_share(scope: Scope, prefetch: Prefetch, start: Index, counter: Value) -> None:
     """One tile's share. A prefetch never faults, so running past the end of an array is harmless."""
     b, size = scope.frame.b, scope.frame.size
     hints = [b.constant(I32, hint) for hint in (_READ, _KEEP_IN_ALL_CACHES, _DATA)]
     progress = counter.load(I64)
     counter.store(progress + prefetch.pace)
     for repeat in range(prefetch.repeats):
-        chunk, pointer = progress // Prefetch.PACE + repeat, start
+        chunk, pointer = progress // Prefetch.PACE + repeat, b.word(start)
         for count, stride in prefetch.axes[:-1]:
             chunk, pointer = chunk // count, pointer + chunk % count * size(stride)
         pointer += chunk * size(prefetch.axes[-1][1])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from einfuse.dynamo import FUNCTIONS
@@ -13,6 +14,8 @@ _SPARSE = "sparse:"
 
 
 def encode(argument: Any) -> Any:
+    if isinstance(argument, np.ndarray):
+        return torch.from_numpy(argument)
     return _SPARSE + argument.digest if isinstance(argument, Sparse) else argument
 
 

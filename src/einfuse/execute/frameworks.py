@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Collection, Sequence
+from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -18,11 +19,13 @@ from einfuse.memory.devices import CPU
 from einfuse.memory.view import RawView
 from einfuse.planning.signature import Layout
 from einfuse.program.graph import Input
+from einfuse.program.indexing import read_permutation
 
 if TYPE_CHECKING:
     from einfuse.execute.site import Site
 
 FOREIGN_RANK = 2
+STAMPED_ELEMENTS = 4096
 
 _ADAPTERS = {
     ("torch", "Tensor"): "einfuse.frameworks.torch",
@@ -52,6 +55,21 @@ class Framework:
     def is_recording(self) -> bool:
         """Whether its operations are being recorded for their gradients."""
         return False
+
+    def public_dtype(self, dtype: dtypes.DType) -> Any:
+        """What `.dtype` gives on one of its arrays."""
+        return dtype.numpy
+
+    def read_transpose(self, arguments: tuple[Any, ...], rank: int) -> tuple[int, ...]:
+        """The order of axes that `.transpose(*arguments)` gives on one of its arrays."""
+        return read_permutation(arguments[0] if len(arguments) == 1 else arguments or None, rank)
+
+    def stamp(self, operand: Any) -> object:
+        """Changes when the array is written. NumPy counts no writes, so this samples the values."""
+        if not isinstance(operand, np.ndarray):
+            return None
+        is_small = operand.size <= STAMPED_ELEMENTS
+        return (operand if is_small else operand.flat[:: operand.size // 64 | 1]).tobytes()
 
     def describe(self, operand: Any, subject: str) -> Input:
         """An operand's type and rank, even if it has no values. `subject` names it in errors."""
@@ -150,6 +168,7 @@ _by_type: dict[type, Framework] = dict.fromkeys(
 )
 
 
+@cache
 def _adapter(module: str) -> Framework:
     framework: Framework = import_module(module).FRAMEWORK
     return framework
@@ -182,6 +201,12 @@ def common_framework(frameworks: Collection[Framework]) -> Framework:
             f"one call cannot mix {' and '.join(sorted(rivals))} arrays; convert one to the other"
         )
     return best
+
+
+def recorders() -> frozenset[str]:
+    """The names of the frameworks that are recording gradients now."""
+    modules = "einfuse.frameworks.own", *["einfuse.frameworks.torch"] * ("torch" in sys.modules)
+    return frozenset([kind.name for kind in map(_adapter, modules) if kind.is_recording()])
 
 
 def describe_all(operands: Sequence[Any]) -> tuple[Input, ...]:

@@ -27,7 +27,7 @@ from einfuse.program.terms import Graph, Term
 Formula = Callable[[Graph, Input | None], Sequence[Term]]
 """Gives the results, in terms of the graph's inputs. It is also told the type of `out`, if any."""
 
-active_trace: ContextVar[Framework | None] = ContextVar("active_trace", default=None)
+active_trace: ContextVar[Any] = ContextVar("active_trace", default=None)
 """While the body of a fused function runs, what every call is to be recorded by."""
 
 
@@ -128,10 +128,7 @@ class Site:
         if call.out is not None:
             out = _layout(call.out)
             check_out_shape(out.shape, dimensions.shape(program.results[0]))
-            if layouts.repeats_elements(out):
-                raise ArgumentError(
-                    f"elements to be written share memory (the strides are {out.strides} bytes)"
-                )
+            check_distinct_elements(out)
             return Problem(program, dimensions, [*inputs, out])
         results = []
         for node in program.results:
@@ -182,6 +179,13 @@ def read_operands(
 def check_out_shape(shape: Sequence[int], wanted: Sequence[int]) -> None:
     if tuple(shape) != tuple(wanted):
         raise ShapeError(f"out has shape {tuple(shape)}, but the result has shape {tuple(wanted)}")
+
+
+def check_distinct_elements(out: Layout) -> None:
+    if layouts.repeats_elements(out):
+        raise ArgumentError(
+            f"elements to be written share memory (the strides are {out.strides} bytes)"
+        )
 
 
 @lru_cache(maxsize=2048)

@@ -53,7 +53,7 @@ class Jax(Framework):
             return None
         is_traced = any(isinstance(operand, jax.core.Tracer) for operand in operands)
         values = [_as_array(x, f"operand {n}") for n, x in enumerate(operands)]
-        values = list(map(jnp.asarray, values)) if is_traced else values
+        values = list(map(_for_tracing, values)) if is_traced else values
         inputs = tuple(
             [
                 constants.constant_input(x)
@@ -106,6 +106,14 @@ def _as_array(operand: Any, subject: str) -> Any:
         if isinstance(operand, jax.Array)
         else framework_of(operand).readable(operand, subject)
     )
+
+
+def _for_tracing(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+        narrow = jax.dtypes.canonicalize_dtype(value.dtype)
+        if not np.array_equal(value.astype(narrow), value):
+            raise DTypeError(f"JAX would wrap these integers to {narrow}; turn on jax_enable_x64")
+    return jnp.asarray(value)
 
 
 def _require_representable(dtype: DType) -> None:

@@ -49,6 +49,9 @@ class Own(Exporters):
     def is_recording(self) -> bool:
         return autograd.is_recording.get()
 
+    def stamp(self, operand: Tensor) -> object:
+        return operand._view.storage.version()
+
     def describe(self, operand: Tensor, subject: str) -> Input:
         return Input(dtypes.named(operand._view.dtype.name, subject), operand.ndim)
 
@@ -79,9 +82,8 @@ def _track(operand: Any, subject: str, out: Any) -> Tracked:
         survives = not isinstance(out, Tensor) or out._view.storage is not operand._view.storage
         return Tracked(operand._view, operand._history(), survives)
     if constants.is_constant(operand):
-        return Tracked(borrow(constants.constant_array(operand)))
-    view = borrow(framework_of(operand).readable(operand, subject))
-    return Tracked(view, None, view.storage.witness is not None)
+        return Tracked(host.adopt(constants.constant_array(operand)))
+    return Tracked(borrow(framework_of(operand).readable(operand, subject)))
 
 
 FRAMEWORK = Own()

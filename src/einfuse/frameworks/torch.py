@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from einfuse.dtypes import DType
 from einfuse.errors import ArgumentError, GradientError, ReadOnlyError
 from einfuse.execute import constants
 from einfuse.execute.frameworks import FOREIGN_RANK, describe_all, framework_of
@@ -16,6 +17,7 @@ from einfuse.frameworks import torch_graph
 from einfuse.frameworks.torch_graph import is_opaque, is_watched, needs_gradient
 from einfuse.frameworks.torch_kernels import PLAIN_TYPES, TorchKernels, has_its_memory
 from einfuse.memory.borrow import borrow
+from einfuse.program.indexing import read_axes
 
 _is_autocasting = torch._C._is_any_autocast_enabled
 
@@ -69,6 +71,19 @@ class Torch(TorchKernels):
 
     def is_recording(self) -> bool:
         return torch.is_grad_enabled()
+
+    def public_dtype(self, dtype: DType) -> Any:
+        return getattr(torch, dtype.name)
+
+    def read_transpose(self, arguments: tuple[Any, ...], rank: int) -> tuple[int, ...]:
+        """In torch, two integers name the axes to swap."""
+        if len(arguments) != 2:
+            return super().read_transpose(arguments, rank)
+        (one,), (other,) = (read_axes(axis, rank) for axis in arguments)
+        return tuple([{one: other, other: one}.get(axis, axis) for axis in range(rank)])
+
+    def stamp(self, operand: torch.Tensor) -> object:
+        return None if operand.is_inference() else operand._version
 
     def readable(self, operand: torch.Tensor, subject: str) -> torch.Tensor:
         if is_watched() or is_opaque(operand) or needs_gradient(operand):

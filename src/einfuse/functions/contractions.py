@@ -6,11 +6,9 @@ import operator
 import reprlib
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from math import inf
+from math import floor, inf
 from numbers import Real
 from typing import Any
-
-import numpy as np
 
 from einfuse import dtypes, formulas
 from einfuse.dynamo import FUNCTIONS, call_in_graph, is_compiling, opaque
@@ -62,7 +60,7 @@ def einsum(
     >>> einsum("ij,j->i", [[1, 2], [3, 4]], [1, 1])
     array([3, 7])
     """
-    if operands and type(operands[0]) is not np.ndarray and is_compiling():
+    if is_compiling():
         options = {"dtype": dtype, "order": order, "casting": casting, "optimize": optimize}
         return call_in_graph(
             "einsum", subscripts, *operands, out=out, memory_limit=memory_limit, **options
@@ -138,6 +136,12 @@ def _plain_site(subscripts: str) -> Site:
     return site
 
 
+def read_memory_limit(limit: Any) -> int | None:
+    if limit is not None and not (isinstance(limit, Real) and 0 <= float(limit) < inf):
+        raise ArgumentError(f"memory_limit must be a number of bytes, not {limit!r}")
+    return None if limit is None else floor(limit)
+
+
 def find_site(
     first: Any,
     rest: tuple[Any, ...],
@@ -157,13 +161,11 @@ def find_site(
         raise ArgumentError(f"order must be 'C', 'F', 'A' or 'K', not {order!r}")
     if casting not in _CASTINGS:
         raise ArgumentError(f"casting must be one of {_CASTINGS}, not {casting!r}")
-    if memory_limit is not None:
-        if not isinstance(memory_limit, Real) or not 0 <= memory_limit < inf:
-            raise ArgumentError(f"memory_limit must be a number of bytes, not {memory_limit!r}")
-        memory_limit = int(memory_limit)
     dtype = None if dtype is None else dtypes.parse(dtype)
     path = _read_path(optimize, len(rest))
-    return _site(subscripts, dtype, order.upper(), casting, path, memory_limit), rest
+    return _site(
+        subscripts, dtype, order.upper(), casting, path, read_memory_limit(memory_limit)
+    ), rest
 
 
 @lru_cache(maxsize=MAX_SITES)

@@ -11,6 +11,7 @@ from einfuse.creation import asarray, zeros
 from einfuse.errors import GradientError
 from einfuse.memory.storage import storage_stats
 from einfuse.tensor import Tensor
+from einfuse.tracing.tracer import Tracer
 
 
 def constant(data: Any, dtype: Any = None) -> Tensor:
@@ -20,7 +21,7 @@ def constant(data: Any, dtype: Any = None) -> Tensor:
     """
     return (
         asarray(data.detach(), dtype)
-        if isinstance(data, Tensor)
+        if isinstance(data, Tensor | Tracer)
         else asarray(data, dtype, copy=True)
     )
 
@@ -47,6 +48,10 @@ def grad(output: Tensor, inputs: Tensor | Sequence[Tensor]) -> Any:
     It leaves their `grad` alone.
     """
     tensors = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    if strays := [x for x in (output, *tensors) if not isinstance(x, Tensor)]:
+        raise GradientError(
+            f"grad takes einfuse's tensors, outside a fused function, not {type(strays[0]).__name__}"
+        )
     origins = [tensor._history() for tensor in tensors]
     if None in origins:
         raise GradientError(f"input {origins.index(None)} is a constant, which has no gradient")

@@ -116,7 +116,7 @@ def from_interface(owner: object, interface: dict[str, Any]) -> NDArray[Any]:
 
 def read_sequence(source: Any, subject: str, dtype: dtypes.DType | None = None) -> NDArray[Any]:
     """Nested sequences or a number, as a new array."""
-    _refuse_masked_rows(source, subject)
+    _check_rows(source, subject)
     try:
         array = np.array(source)
         # Integers are read again as the type wanted, so that none is rounded or wrapped on the way.
@@ -129,11 +129,16 @@ def read_sequence(source: Any, subject: str, dtype: dtypes.DType | None = None) 
         raise ArgumentError(f"{subject} is not an array of {dtype or 'numbers'}: {error}") from None
 
 
-def _refuse_masked_rows(source: Any, subject: str, depth: int = MAX_RANK) -> None:
-    if depth and isinstance(source, list | tuple) and source and not isinstance(source[0], Number):
+def _check_rows(source: Any, subject: str, depth: int = MAX_RANK) -> None:
+    """Refuse a row whose mask or gradient NumPy would drop."""
+    if not depth or not isinstance(source, list | tuple):
+        return
+    if not all(issubclass(kind, Number) for kind in set(map(type, source))):
         for row in source:
             refuse_masked(row, subject)
-            _refuse_masked_rows(row, subject, depth - 1)
+            if hasattr(row, "_values_for_numpy"):
+                row._values_for_numpy()
+            _check_rows(row, subject, depth - 1)
 
 
 def _has_only_numbers(array: NDArray[Any]) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from typing import Any
-from weakref import ref
+from weakref import WeakSet, ref
 
 from einfuse.errors import ExchangeError
 from einfuse.memory.devices import CPU
@@ -21,6 +21,9 @@ class Storage:
     recorded = 0
     """How many of the writes were of values that need gradients."""
     has_variable = False
+    is_lent = False
+    savers: WeakSet[Any] | None = None
+    """Those who keep its values for a gradient, and need a copy once others can write to it."""
     witness: Any = None
     """A torch tensor that shares its version counter with those that are over this memory."""
 
@@ -63,8 +66,16 @@ class Storage:
         """Changes with each write by us, or by torch."""
         return self.writes + (0 if self.witness is None else int(self.witness._version))
 
+    @property
+    def sees_writes(self) -> bool:
+        """Whether `version` is sure to change with the values."""
+        return not self.is_lent and (self.witness is not None or self.is_ours)
+
     def pin(self) -> None:
-        """Stop the lender from moving the memory, before its address is handed to someone else."""
+        """Get ready for its address to be handed to someone else."""
+        savers, self.savers, self.is_lent = self.savers, None, True
+        for saver in savers or ():
+            saver.take_copy()
 
 
 class Release:

@@ -41,6 +41,7 @@ class TorchStorage(Storage):
         return None if self.owner.is_inference() else self.owner
 
     def pin(self) -> None:
+        super().pin()
         # Lending to NumPy is how torch marks a storage as one that cannot be resized.
         if self.device == CPU and (storage := self.owner.untyped_storage()).resizable():
             torch.empty(0, dtype=torch.uint8, device=CPU).set_(storage).numpy()

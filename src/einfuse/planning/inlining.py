@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import reduce
 
 from einfuse.planning.bodies import Apply, Constant, Expression, applications
+from einfuse.planning.products import is_product
 from einfuse.planning.steps import Step, Value
 
 MAX_PRODUCT_FACTORS = 4
@@ -62,7 +63,7 @@ def _is_worthwhile(maker: Step, step: Step, readers: int) -> bool:
 
 def _substituted(step: Step, maker: Step) -> Step:
     others = [factor for factor in step.factors if factor is not maker.result]
-    if step.body is None and maker.body is None and step.dtype == maker.dtype:
+    if is_product(step) and is_product(maker) and step.dtype == maker.dtype:
         return replace(step, factors=(*maker.factors, *others))
     factors = list(dict.fromkeys([*maker.factors, *others]))
     inner = _rewritten(_expression(maker), lambda n: factors.index(maker.factors[n]))

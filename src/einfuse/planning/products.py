@@ -20,7 +20,7 @@ _NON_ZEROS = -1
 def pairwise_variants(steps: Sequence[Step], space: Space) -> Iterator[list[Step]]:
     """The steps with their products split up, in each of a few promising orders."""
     orders = _Orders(space)
-    options = [orders.candidates(step) if _is_product(step) else [()] for step in steps]
+    options = [orders.candidates(step) if is_product(step) else [()] for step in steps]
     # With several different networks, trying each one's orders together would prove little.
     for variant in range(max(map(len, options), default=1) if orders.searches <= 1 else 1):
         splitter = _Splitter()
@@ -29,7 +29,7 @@ def pairwise_variants(steps: Sequence[Step], space: Space) -> Iterator[list[Step
         yield splitter.steps
 
 
-def _is_product(step: Step) -> bool:
+def is_product(step: Step) -> bool:
     return step.body is None and step.reduction == "add" and bool(step.factors)
 
 
@@ -105,7 +105,7 @@ class _Splitter:
         self.made: dict[object, Value] = {}
 
     def split(self, step: Step, merges: Merges) -> None:
-        if not _is_product(step):
+        if not is_product(step):
             self.steps.append(step)
             return
         sparse = _sparse_factor(step.factors)

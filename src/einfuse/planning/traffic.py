@@ -22,11 +22,13 @@ OVERLAP_LOSS = 0.7
 NEAR_EXPOSED, NEAR_EXPOSED_IN_SUMS = 1.6, 0.4
 """The weight of traffic to nearby caches, which a long sum mostly hides."""
 BURST_BYTES = 8192
+"""The requests for a block this small are all in flight at once, whichever action issues them."""
 L3_SLOWDOWN = 8
 """How much longer arithmetic takes for each cycle a byte that its operands are further than L2."""
 USABLE_L1, USABLE_L2, USABLE_L3 = 0.5, 0.7, 0.7
 """The share of a cache that a block can fill, beside the next block and with some sets unlucky."""
 TILE_BYTES = 3 * CACHE_LINE
+"""About how much of a row a register tile touches."""
 SCATTERED_PENALTY = 3
 """How much longer memory takes to read a line here and a line there."""
 UNAIDED_RUN_FACTOR = 4
@@ -118,7 +120,6 @@ class Model:
             work += runs * piece.cycles + near * cached_rate * piece.exposed + far
             by_depth[depth] += runs * piece.cycles * slowdown + near * near_rate * piece.exposed
             far_by_depth[depth] += far
-        # The requests for a small block are all in flight at once, whichever action issues them.
         burst = min(
             sum([touch.size for piece in pieces for touch in piece.touches]) / BURST_BYTES, 1
         )

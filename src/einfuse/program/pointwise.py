@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from einfuse.dtypes import BFLOAT16, FLOAT16
+
 
 @dataclass(frozen=True)
 class Operation:
@@ -60,6 +62,13 @@ OPERATIONS = {
     "add": Operation(operator.add, lambda g, y, a, b: [g, g]),
     "subtract": Operation(operator.sub, lambda g, y, a, b: [g, -g], takes="numbers"),
     "positive": Operation(lambda x: x, lambda g, y, x: [g], cycles=0),
+    "detach": Operation(lambda x: x, lambda g, y, x: [None], cycles=0),
+    **{
+        f"round_to_{half}": Operation(
+            operator.methodcaller("rounded", half), lambda g, y, x: [g], "inexact", cycles=6
+        )
+        for half in (FLOAT16, BFLOAT16)
+    },
     "negative": Operation(operator.neg, lambda g, y, x: [-g], takes="numbers"),
     "multiply": Operation(operator.mul, lambda g, y, a, b: [g * b.conj(), g * a.conj()]),
     "divide": Operation(

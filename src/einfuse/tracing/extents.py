@@ -30,6 +30,9 @@ class Extent:
         self._read()
         return self.value
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(self.__index__(), dtype)
+
     def __repr__(self) -> str:
         return repr(self.__index__())
 
@@ -47,36 +50,8 @@ def _as_int(name: str) -> Callable[..., Any]:
     return method
 
 
-_BINARY = (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "divmod",
-    "pow",
-    "lshift",
-    "rshift",
-    "and",
-    "or",
-)
-_OTHERS = (
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "hash",
-    "bool",
-    "int",
-    "float",
-    "neg",
-    "pos",
-    "abs",
-    "format",
-)
+_BINARY = "add sub mul truediv floordiv mod divmod pow lshift rshift and or xor".split()  # noqa: SIM905
+_OTHERS = "eq ne lt le gt ge hash bool int float neg pos abs round floor ceil format".split()  # noqa: SIM905
 for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), *_OTHERS):
     setattr(Extent, f"__{_name}__", _as_int(f"__{_name}__"))
 Integral.register(Extent)

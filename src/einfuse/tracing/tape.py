@@ -50,6 +50,14 @@ def outcome(
 
 
 @lru_cache(maxsize=512)
+def detached(program: Program) -> Program:
+    """The same values, through which no gradient flows."""
+    graph = Graph(program.inputs)
+    terms = graph.include(program, graph.inputs)
+    return graph.finish([terms[result].detach() for result in program.results])
+
+
+@lru_cache(maxsize=512)
 def tape_program(
     entries: tuple[Entry, ...], inputs: tuple[Input, ...], results: tuple[int, ...]
 ) -> Program:

@@ -5,20 +5,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from einfuse import dtypes, formulas
+from einfuse import formulas
 from einfuse.errors import GradientError, TracingError
 from einfuse.execute import constants
-from einfuse.execute.frameworks import FOREIGN_RANK, Framework, framework_of
+from einfuse.execute.frameworks import EXPORTERS, FOREIGN_RANK, Framework, framework_of, recorders
 from einfuse.execute.site import Site
 from einfuse.program.terms import MAX_NODES
 from einfuse.tracing.extents import Extent
-from einfuse.tracing.tape import Entry, Slot, form_of, outcome
+from einfuse.tracing.tape import Entry, Slot, detached, form_of, outcome
 from einfuse.tracing.tracer import Tracer
 
 
 class Trace(Framework):
-    def __init__(self, promotion: dtypes.Promotion) -> None:
-        self._promotion = promotion
+    def __init__(self, framework: Framework) -> None:
+        self.framework = framework
+        """That of the arguments."""
+        self._recorders = recorders()
+        self._join(framework)
+        self._arguments: int | None = None
+        self._stamps: dict[int, object] = {}
         self.entries: list[Entry] = []
         self.operands: list[Any] = []
         """The arguments, and then whatever the body captured, in the order of `inputs`."""
@@ -30,6 +35,27 @@ class Trace(Framework):
         self._slots = 0
         self._tracers: dict[int, tuple[Any, Tracer]] = {}
         self._positions: dict[Tracer, int] = {}
+
+    def _join(self, framework: Framework) -> None:
+        """Promote, and record gradients, as this framework would from here on."""
+        self._leader, self._promotion = framework, framework.promotion
+        self._was_recording = framework.name in self._recorders
+
+    def end_arguments(self) -> None:
+        """Whatever is lifted after this is captured."""
+        self._arguments = len(self.operands)
+
+    def check_captured(self) -> None:
+        for key in self._stamps:
+            self._check_unchanged(key)
+
+    def _check_unchanged(self, key: int) -> None:
+        operand = self._tracers[key][0]
+        if key in self._stamps and self._stamps[key] != framework_of(operand).stamp(operand):
+            raise TracingError(
+                "a fused function changed an array that it had used, and its kernel runs only "
+                "afterwards; make a new array, or a temporary with ef.zeros"
+            )
 
     def close(self) -> None:
         """Tracers refer to their trace, so let go of them, and of the operands, at once."""
@@ -44,6 +70,7 @@ class Trace(Framework):
         operand = int(operand) if isinstance(operand, Extent) else operand
         is_number = type(operand) in constants.NUMBER_INPUTS
         if id(operand) in self._tracers:
+            self._check_unchanged(id(operand))
             return self._tracers[id(operand)][1]
         framework, subject = framework_of(operand), "an operand of the fused function"
         array = (
@@ -59,6 +86,10 @@ class Trace(Framework):
         # A list may be changed and used again, and an argument of a frozen function may be replaced.
         if not (is_number or apart or isinstance(operand, list)):
             self._tracers[id(operand)] = operand, tracer
+            if self._arguments is not None:
+                self._stamps[id(operand)] = framework.stamp(operand)
+        if framework.rank > max(self._leader.rank, EXPORTERS.rank):
+            self._join(framework)
         self.entries.append(None)
         self.inputs.append(slot)
         self.operands.append(operand if hasattr(operand, "__dlpack__") else array)
@@ -66,6 +97,12 @@ class Trace(Framework):
 
     def note_write(self, out: Any) -> None:
         if (position := self._positions.get(out)) is not None:
+            if position >= (self._arguments or 0):
+                # The write would happen only afterwards, unseen by the rest of the body.
+                raise TracingError(
+                    "a fused function can write only to its arguments and its temporaries; "
+                    "pass this array as an argument, or make it with ef.zeros"
+                )
             check_writable(self.operands[position])
             self.written[position] = out
 
@@ -80,6 +117,8 @@ class Trace(Framework):
         program, forms = outcome(site, self._promotion, written, *[slot.form for slot in slots])
         if int in map(type, operands):
             constants.check_integers(program, tuple(operands))
+        if self._was_recording and not self._leader.is_recording():
+            program = detached(program)
         self.entries.append((program, tuple([slot.number for slot in slots])))
         results = [
             Tracer(self, Slot(number, form)) for number, form in enumerate(forms, self._slots)

@@ -7,8 +7,6 @@ from functools import partial
 from math import prod
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import numpy as np
-
 from einfuse import dtypes, formulas
 from einfuse.errors import OperandError, TracingError
 from einfuse.execute.site import Site
@@ -55,8 +53,8 @@ class Tracer(Operators):
         return prod(map(int, self.shape))
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        return self._slot.form.input.dtype.numpy
+    def dtype(self) -> Any:
+        return self._trace.framework.public_dtype(self._slot.form.input.dtype)
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -79,8 +77,10 @@ class Tracer(Operators):
         window = indexing.read_window(key, self.ndim)
         self._write(formulas.put(window).run((self, value), None)._read())
 
-    def reshape(self, *shape: Any) -> Tracer:
-        """Always a view, since a traced array has no strides."""
+    def reshape(self, *shape: Any, copy: bool = False) -> Any:
+        """There is always a view, since a traced array has no strides."""
+        if copy:
+            return self.astype(self.dtype).reshape(*shape)
         extents, others = shape_operands(shape[0] if len(shape) == 1 else shape, 1, may_infer=True)
         back = formulas.reshape(tuple([Axis(1, n) for n in range(self.ndim)]))
         return _View(
@@ -88,12 +88,18 @@ class Tracer(Operators):
         )
 
     def transpose(self, *axes: Any) -> Tracer:
-        order = indexing.read_permutation(axes[0] if len(axes) == 1 else axes or None, self.ndim)
+        order = self._trace.framework.read_transpose(axes, self.ndim)
         back = formulas.transpose(tuple([order.index(axis) for axis in range(self.ndim)]))
         return _View(self, formulas.transpose(order), (), lambda new: back.run((new,), None))
 
-    def astype(self, dtype: Any) -> Any:
-        return formulas.cast(dtypes.parse(dtype)).run((self,), None)
+    def astype(self, dtype: Any, *, copy: bool = True) -> Any:
+        into = dtypes.parse(dtype)
+        if into == self._slot.form.input.dtype and not copy:
+            return self
+        return formulas.astype(into).run((self,), None)
+
+    def detach(self) -> Any:
+        return formulas.pointwise("detach").run((self,), None)
 
     def copy_(self, source: Any) -> Tracer:
         self[...] = source
