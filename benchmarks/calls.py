@@ -1,5 +1,6 @@
 """Times what should cost next to nothing: tiny calls, borrowing, and a second process's start."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -83,6 +84,8 @@ def copies():
 
 
 def starts():
+    # As pip does on installing it.
+    compileall.compile_dir(ef.__path__[0], quiet=1)
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"EINFUSE_CACHE_DIR": folder}
         command = [sys.executable, "-c", SECOND_PROCESS]

@@ -185,3 +185,9 @@ def test_a_method_and_a_numpy_constant_under_torch_compile():
 def test_jax_does_not_wrap_an_index():
     with jax.enable_x64(False), pytest.raises(ef.DTypeError, match="wrap"):
         jax.jit(lambda x: ef.gather(x, np.array([2**32 + 1])))(jnp.arange(2.0))
+
+
+def test_a_constant_can_be_made_in_the_body_and_a_variable_cannot():
+    assert ef.fuse(lambda x: x * ef.constant([2.0, 3.0]))(np.ones(2)).tolist() == [2, 3]
+    with pytest.raises(ef.TracingError, match="outside"):
+        ef.fuse(ef.variable)(np.ones(2))

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from einfuse import autograd
 from einfuse.creation import asarray, zeros
-from einfuse.errors import GradientError
+from einfuse.errors import GradientError, TracingError
+from einfuse.execute.site import active_trace
 from einfuse.memory.storage import storage_stats
 from einfuse.tensor import Tensor
 from einfuse.tracing.tracer import Tracer
@@ -34,6 +35,8 @@ def variable(data: Any, dtype: Any = None) -> Tensor:
     >>> x.grad
     Tensor([2., 4.], dtype=float64)
     """
+    if active_trace.get():
+        raise TracingError("a variable must be made outside a fused function")
     return constant(data, dtype)._as_variable()
 
 
