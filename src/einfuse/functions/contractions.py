@@ -6,7 +6,7 @@ import operator
 import reprlib
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from math import floor, inf
+from math import inf
 from numbers import Real
 from typing import Any
 
@@ -104,6 +104,7 @@ def contract(statement: str, output: Any, /, *inputs: Any) -> Any:
     An index that is only on the right is summed. One that is only on the left broadcasts, and one
     that repeats there writes a diagonal. The operator is `=`, `+=` or `-=`.
 
+    >>> import numpy as np
     >>> total = np.ones(2)
     >>> contract("S_i += A_n_i B_n", total, [[1, 2], [3, 4]], [1, 1])
     array([5., 7.])
@@ -139,7 +140,7 @@ def _plain_site(subscripts: str) -> Site:
 def read_memory_limit(limit: Any) -> int | None:
     if limit is not None and not (isinstance(limit, Real) and 0 <= float(limit) < inf):
         raise ArgumentError(f"memory_limit must be a number of bytes, not {limit!r}")
-    return None if limit is None else floor(limit)
+    return None if limit is None else int(float(limit))
 
 
 def find_site(
