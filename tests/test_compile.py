@@ -1,5 +1,7 @@
 """`compile`, and the reuse of kernels between sizes."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -101,3 +103,13 @@ def test_small_extents_that_keep_changing_get_a_generic_kernel():
             operands = [np.random.default_rng(i).random(shape) for shape in ((200, i, j), (200, j))]
             assert_matches(ef.einsum("xyz,xz->xy", *operands), "xyz,xz->xy", operands)
     assert ef.cache_stats().compiled - before <= 14
+
+
+@pytest.mark.parametrize("columns", [150, 290, 531, 700])
+def test_a_loop_of_one_block_keeps_no_packing_from_being_hoisted(columns):
+    operands = np.ones((903, 1540), np.float32), np.ones((903, columns), np.float32)
+    text = ef.compile("se,sm->em", *operands, target="avx2").explain()
+    loops = re.findall(r"for [em] to (\d+).* in blocks of (\d+)", text)
+    is_split = [int(block) < int(extent) for extent, block in loops]
+    assert any(is_split)
+    assert is_split == sorted(is_split)

@@ -14,7 +14,7 @@ from einfuse.planning.plan import Level, Loop, Operation, Stage, View
 from einfuse.planning.prefetch import plan_prefetches
 from einfuse.planning.scratch import block_view, local_offsets
 from einfuse.planning.sizes import Size, ceil_div
-from einfuse.planning.steps import Space, Step, Value, stored
+from einfuse.planning.steps import Space, Step, Value, stored, unique
 from einfuse.planning.traffic import depth_of
 from einfuse.program.graph import Label
 
@@ -40,12 +40,13 @@ def build_stage(blocking: Blocking, threads: int) -> Built:
     space, target = draft.group.space, draft.group.target
     blocks, (parts, split) = dict(blocking.blocks), estimate.sharing
     summed = {label for action in draft.actions for label in action.summed}
+    # A label that fits one block now may be long in another call, so it still needs a loop. The blocks
+    # were priced without that loop, so it goes outermost, where it keeps nothing from being hoisted.
+    growing = [n for n in blocking.order if blocks[n] >= space.sizes[n] and n not in summed]
     loops = {}
-    for label in blocking.order:
+    for label in unique((*growing, *blocking.order)):
         if blocks[label] < space.sizes[label] or space.is_variable(label):
-            # A label that fits one block now may be long in another call.
-            may_grow = blocks[label] >= space.sizes[label] and label not in summed
-            most = parts.get(label, None if may_grow else 1)
+            most = parts.get(label, None if label in growing else 1)
             loops[label] = Loop(label, space.extents[label], blocks[label], most, label == split)
 
     ranges: list[tuple[Size, int, int]] = []
