@@ -93,8 +93,7 @@ class Node:
     def __init__(self, program: Program, operands: Sequence[Tracked]) -> None:
         self.program, self.serial = program, next(_serial_numbers)
         wanted = tuple([operand.origin is not None for operand in operands])
-        given = tuple([program.nodes[result].dtype.is_inexact for result in program.results])
-        needed = backward_program(program, wanted, given).needed
+        needed = backward_program(program, wanted, program.differentiable).needed
         self.shapes = list(map(_without_values, operands))
         self.saved = {n: Saved(operand) for n, operand in enumerate(operands) if n in needed}
         _live.add(ref(self, _live.discard))
@@ -124,7 +123,7 @@ def _without_values(operand: Tracked) -> Tracked:
 
 def record(program: Program, operands: Sequence[Tracked]) -> list[Origin | None]:
     """The origin of each of a Program's results, if they are to have any."""
-    differentiable = [program.nodes[result].dtype.is_inexact for result in program.results]
+    differentiable = program.differentiable
     if not (
         is_recording.get() and any(differentiable) and any(operand.origin for operand in operands)
     ):

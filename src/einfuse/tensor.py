@@ -164,7 +164,7 @@ class Tensor(Operators):
     @_traceable
     def transpose(self, *axes: Any) -> Tensor:
         """A view with the axes in this order; by default, reversed."""
-        order = indexing.read_permutation(axes[0] if len(axes) == 1 else axes or None, self.ndim)
+        order = indexing.read_transpose(axes, self.ndim)
         return self._derived(self._view.permuted(order), lambda: formulas.transpose(order))
 
     # Copies and writes

@@ -12,14 +12,20 @@ import numpy as np
 
 from einfuse import dtypes
 from einfuse.errors import DeviceError, OperandError, ReadOnlyError
-from einfuse.execute.constants import NUMBER_INPUTS, Sparse, constant_input, is_constant
+from einfuse.execute.constants import (
+    NUMBER_INPUTS,
+    Sparse,
+    constant_array,
+    constant_input,
+    is_constant,
+)
 from einfuse.memory import host, ndarray
 from einfuse.memory.borrow import MAX_KNOWN_TYPES, borrow, is_exporter
 from einfuse.memory.devices import CPU
 from einfuse.memory.view import RawView
 from einfuse.planning.signature import Layout
 from einfuse.program.graph import Input
-from einfuse.program.indexing import read_permutation
+from einfuse.program.indexing import read_transpose
 
 if TYPE_CHECKING:
     from einfuse.execute.site import Site
@@ -62,7 +68,7 @@ class Framework:
 
     def read_transpose(self, arguments: tuple[Any, ...], rank: int) -> tuple[int, ...]:
         """The order of axes that `.transpose(*arguments)` gives on one of its arrays."""
-        return read_permutation(arguments[0] if len(arguments) == 1 else arguments or None, rank)
+        return read_transpose(arguments, rank)
 
     def stamp(self, operand: Any) -> object:
         """Changes when the array is written. NumPy counts no writes, so this samples the values."""
@@ -207,6 +213,13 @@ def recorders() -> frozenset[str]:
     """The names of the frameworks that are recording gradients now."""
     modules = "einfuse.frameworks.own", *["einfuse.frameworks.torch"] * ("torch" in sys.modules)
     return frozenset([kind.name for kind in map(_adapter, modules) if kind.is_recording()])
+
+
+def as_readable(operand: Any, subject: str) -> Any:
+    """An operand of any kind, a constant included, as an array that the launcher can read."""
+    if is_constant(operand):
+        return constant_array(operand)
+    return framework_of(operand).readable(operand, subject)
 
 
 def describe_all(operands: Sequence[Any]) -> tuple[Input, ...]:

@@ -15,7 +15,13 @@ from einfuse import dtypes
 from einfuse.errors import ArgumentError, DTypeError, ShapeError
 from einfuse.execute import constants
 from einfuse.execute.binding import Options, Problem, bind, require_memory
-from einfuse.execute.frameworks import RAW_VIEWS, Framework, common_framework, framework_of
+from einfuse.execute.frameworks import (
+    RAW_VIEWS,
+    Framework,
+    common_framework,
+    describe_all,
+    framework_of,
+)
 from einfuse.execute.launcher import Record, launcher, make_header, remember
 from einfuse.memory import host, layouts
 from einfuse.memory.view import RawView
@@ -113,6 +119,16 @@ class Site:
                     f"the result cannot be cast from {dtype} to {out.dtype} with casting={self.casting!r}"
                 )
             self._programs[key] = program
+        return program
+
+    def recorded_program(
+        self, promotion: dtypes.Promotion, operands: Sequence[Any], values: Sequence[Any], out: Any
+    ) -> Program:
+        """For a framework that records the call. `values` are the operands as its own arrays."""
+        pairs = zip(operands, values, strict=True)
+        inputs = describe_all([x if constants.is_constant(x) else value for x, value in pairs])
+        program = self.program(promotion, inputs, None if out is None else describe_all([out])[0])
+        constants.check_integers(program, tuple(operands))
         return program
 
     def _program_for(self, call: Call) -> Program:

@@ -14,8 +14,7 @@ from jax.interpreters import ad, batching, mlir
 from einfuse import dtypes
 from einfuse.dtypes import DType
 from einfuse.errors import DeviceError, DTypeError, GradientError, OperandError
-from einfuse.execute import constants
-from einfuse.execute.frameworks import FOREIGN_RANK, Framework, framework_of
+from einfuse.execute.frameworks import FOREIGN_RANK, Framework, as_readable, framework_of
 from einfuse.execute.site import Call, Site, results_of, site_of
 from einfuse.frameworks.xla import call_kernel
 from einfuse.planning.signature import Layout
@@ -52,18 +51,12 @@ class Jax(Framework):
         if out is not None:
             return None
         is_traced = any(isinstance(operand, jax.core.Tracer) for operand in operands)
-        values = [_as_array(x, f"operand {n}") for n, x in enumerate(operands)]
+        values = [
+            x if isinstance(x, jax.Array) else as_readable(x, f"operand {n}")
+            for n, x in enumerate(operands)
+        ]
         values = list(map(_for_tracing, values)) if is_traced else values
-        inputs = tuple(
-            [
-                constants.constant_input(x)
-                if constants.is_constant(x)
-                else framework_of(value).describe(value, f"operand {n}")
-                for n, (x, value) in enumerate(zip(operands, values, strict=True))
-            ]
-        )
-        program = site.program(self.promotion, inputs)
-        constants.check_integers(program, tuple(operands))
+        program = site.recorded_program(self.promotion, operands, values, None)
         results = (
             primitive.bind(*values, program=program)
             if is_traced
@@ -96,16 +89,6 @@ class Jax(Framework):
         _require_representable(result.dtype)
         cpu = jax.devices("cpu")[0]
         return lambda array: jax.device_put(array, cpu, may_alias=True)
-
-
-def _as_array(operand: Any, subject: str) -> Any:
-    if constants.is_constant(operand):
-        return constants.constant_array(operand)
-    return (
-        operand
-        if isinstance(operand, jax.Array)
-        else framework_of(operand).readable(operand, subject)
-    )
 
 
 def _for_tracing(value: Any) -> Any:

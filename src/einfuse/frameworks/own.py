@@ -8,7 +8,7 @@ from typing import Any
 from einfuse import autograd, dtypes
 from einfuse.autograd import Tracked
 from einfuse.execute import constants
-from einfuse.execute.frameworks import FOREIGN_RANK, Exporters, describe_all, framework_of, on_host
+from einfuse.execute.frameworks import FOREIGN_RANK, Exporters, framework_of, on_host
 from einfuse.execute.site import COPY, Site, check_out_shape
 from einfuse.memory import host
 from einfuse.memory.borrow import borrow
@@ -26,18 +26,8 @@ class Own(Exporters):
         if not autograd.is_recording.get() or not any([tensor._history() for tensor in tensors]):
             return None
         tracked = [_track(operand, f"operand {n}", out) for n, operand in enumerate(operands)]
-        inputs = tuple(
-            [
-                constants.constant_input(x)
-                if constants.is_constant(x)
-                else Input(view.dtype, len(view.shape))
-                for x, (view, _, _) in zip(operands, tracked, strict=True)
-            ]
-        )
-        program = site.program(
-            dtypes.NUMPY, inputs, None if out is None else describe_all([out])[0]
-        )
-        constants.check_integers(program, tuple(operands))
+        values = [Tensor._over(operand.view) for operand in tracked]
+        program = site.recorded_program(dtypes.NUMPY, operands, values, out)
         results = [Tensor._of(result) for result in autograd.run(program, tracked)]
         if out is None:
             return results[0] if len(results) == 1 else tuple(results)

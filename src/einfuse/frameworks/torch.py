@@ -11,7 +11,7 @@ import torch
 from einfuse.dtypes import DType
 from einfuse.errors import ArgumentError, GradientError, ReadOnlyError
 from einfuse.execute import constants
-from einfuse.execute.frameworks import FOREIGN_RANK, describe_all, framework_of
+from einfuse.execute.frameworks import FOREIGN_RANK, as_readable
 from einfuse.execute.site import COPY, Site, check_out_shape
 from einfuse.frameworks import torch_graph
 from einfuse.frameworks.torch_graph import is_opaque, is_watched, needs_gradient
@@ -44,18 +44,7 @@ class Torch(TorchKernels):
                 for x, v in zip(operands, values, strict=True)
             ]
             operands, values = values, [_as_tensor(value, "") for value in values]
-        inputs = tuple(
-            [
-                constants.constant_input(x)
-                if constants.is_constant(x)
-                else self.describe(value, f"operand {n}")
-                for n, (x, value) in enumerate(zip(operands, values, strict=True))
-            ]
-        )
-        program = site.program(
-            self.promotion, inputs, None if out is None else describe_all([out])[0]
-        )
-        constants.check_integers(program, tuple(operands))
+        program = site.recorded_program(self.promotion, operands, values, out)
         if out is not None and differentiates:
             # It is about to be overwritten, and the gradient may need it as it is.
             values = [value.clone() if value is out else value for value in values]
@@ -145,12 +134,7 @@ def _as_tensor(operand: Any, subject: str) -> torch.Tensor:
     """Other arrays are copied, because torch could not tell if they changed before the backward pass."""
     if isinstance(operand, torch.Tensor):
         return operand
-    is_constant = constants.is_constant(operand)
-    array = (
-        constants.constant_array(operand)
-        if is_constant
-        else framework_of(operand).readable(operand, subject)
-    )
+    array = as_readable(operand, subject)
     dtype = getattr(torch, borrow(array).dtype.name)
     if array.size and not any(array.strides):
         return torch.full((), array.flat[0].item(), dtype=dtype, device="cpu").expand(array.shape)

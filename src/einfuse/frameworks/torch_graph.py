@@ -72,19 +72,18 @@ def _remember(
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*tensors)
     ctx.mark_non_differentiable(
-        *[r for r, has in zip(results, _inexact(program), strict=True) if not has]
+        *[r for r, has in zip(results, program.differentiable, strict=True) if not has]
     )
-
-
-def _inexact(program: Program) -> tuple[bool, ...]:
-    return tuple([program.nodes[result].dtype.is_inexact for result in program.results])
 
 
 def _pull_back(
     ctx: Any, wanted: Sequence[bool], gradients: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
     given = tuple(
-        [g is not None and has for g, has in zip(gradients, _inexact(ctx.program), strict=True)]
+        [
+            g is not None and has
+            for g, has in zip(gradients, ctx.program.differentiable, strict=True)
+        ]
     )
     if not any(given) or not any(wanted):
         return [None] * len(wanted)
@@ -111,7 +110,7 @@ class _Eagerly(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, program: Program, *tensors: Tensor) -> tuple[Tensor, ...]:
         results = run_kernel(program, tensors)
-        needed = backward_program(program, ctx.needs_input_grad[1:], _inexact(program)).needed
+        needed = backward_program(program, ctx.needs_input_grad[1:], program.differentiable).needed
         kept = [
             t if n in needed else t.new_empty_strided(t.shape, (0,) * t.ndim)
             for n, t in enumerate(tensors)
@@ -149,7 +148,7 @@ class _Anywhere(torch.autograd.Function):
             seeds = [tangent for tangent, has in zip(tangents, given, strict=True) if has]
             program = tangent_program(ctx.program, given)
             found = iter(run(program, primals + seeds) if program.results else ())
-        return tuple(next(found) if has else None for has in _inexact(ctx.program))
+        return tuple(next(found) if has else None for has in ctx.program.differentiable)
 
     @staticmethod
     def vmap(

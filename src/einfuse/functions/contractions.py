@@ -138,9 +138,10 @@ def _plain_site(subscripts: str) -> Site:
 
 
 def read_memory_limit(limit: Any) -> int | None:
-    if limit is not None and not (isinstance(limit, Real) and 0 <= float(limit) < inf):
+    is_number = isinstance(limit, Real)
+    if limit is not None and not (is_number and 0 <= limit < inf):
         raise ArgumentError(f"memory_limit must be a number of bytes, not {limit!r}")
-    return None if limit is None else int(float(limit))
+    return None if limit is None else int(limit)
 
 
 def find_site(

@@ -58,10 +58,7 @@ class _Fusion:
 
     def _is_private(self, value: Value) -> bool:
         """Whether a value can be an edge of a tree."""
-        is_plain = (
-            value.view is None and value.base is None and not (value.in_pieces or value.in_memory)
-        )
-        return is_plain and len(self.readers[value]) == 1
+        return value.is_movable and len(self.readers[value]) == 1
 
     def _trees(self, steps: Sequence[Step]) -> list[list[Step]]:
         """In an order that they can run in. Each ends in its root."""

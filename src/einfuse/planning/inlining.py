@@ -27,12 +27,8 @@ def inline(steps: Sequence[Step]) -> list[Step]:
                 readers[factor] -= step.factors.count(factor)
                 step = _substituted(step, maker)
         result.append(step)
-        value = step.result
-        is_private = (
-            value.view is None and value.base is None and not (value.in_pieces or value.in_memory)
-        )
-        if is_private and step.is_plain and not step.summed:
-            makers[value] = step
+        if step.result.is_movable and step.is_plain and not step.summed:
+            makers[step.result] = step
     return _without_unread(result)
 
 

@@ -43,6 +43,11 @@ class Value:
         """What two values must share to be able to overlap."""
         return self.view.buffer if self.view else self.whole
 
+    @property
+    def is_movable(self) -> bool:
+        """Whether it is a whole intermediate, made by one step, that can be kept anywhere."""
+        return self.view is None and self.base is None and not (self.in_pieces or self.in_memory)
+
     def passes(self, label: Label) -> bool:
         """Whether a block of this label here is the same block of it in the whole."""
         if self.base is None:

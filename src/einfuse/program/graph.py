@@ -176,6 +176,11 @@ class Program:
         return tuple(node for node in self.nodes if isinstance(node, Input))
 
     @cached_property
+    def differentiable(self) -> tuple[bool, ...]:
+        """For each result, whether it can have a gradient."""
+        return tuple([self.nodes[result].dtype.is_inexact for result in self.results])
+
+    @cached_property
     def needed(self) -> frozenset[int]:
         """The nodes whose values, and not only whose shapes, the results depend on."""
         found = set(self.results)

@@ -99,6 +99,11 @@ def read_permutation(axes: Any, rank: int) -> tuple[int, ...]:
     return found
 
 
+def read_transpose(arguments: tuple[Any, ...], rank: int) -> tuple[int, ...]:
+    """The arguments of NumPy's `.transpose`: the axes, a sequence of them, or nothing."""
+    return read_permutation(arguments[0] if len(arguments) == 1 else arguments or None, rank)
+
+
 def read_reshape(requested: Any, shape: Shape) -> Shape:
     """A shape with as many elements as `shape`, with a -1 in it worked out."""
     return read_shape(reshaped(read_integers(requested, "a shape"), shape))

@@ -16,7 +16,7 @@ from einfuse.tracing.tape import Entry, Slot, detached, form_of, outcome
 from einfuse.tracing.tracer import Tracer
 
 
-class Trace(Framework):
+class Trace:
     def __init__(self, framework: Framework) -> None:
         self.framework = framework
         """That of the arguments."""
