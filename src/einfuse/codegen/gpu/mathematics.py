@@ -1,0 +1,288 @@
+"""The functions that `elementary.library` calls, for a device that has no C library.
+
+They take scalar doubles, and rely on a fused multiply-add. Special values follow C99.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from math import factorial, inf, nan, pi, sqrt
+
+from einfuse.codegen.builder import F64, I64, Module, Value, integer
+from einfuse.codegen.elementary import (
+    _COMPLEX,
+    _HALF_PI,
+    _LN2,
+    LIBRARY_PREFIX,
+    REAL_FUNCTIONS,
+    _clamped,
+    _exp_parts,
+    _polynomial,
+    _power_of_two,
+    exp,
+    hypot,
+    logarithm,
+    tanh,
+)
+
+Complex = tuple[Value, Value]
+
+_EXP_LIMIT = 1500
+"""Beyond this, exp times any double but zero has overflowed, or has vanished."""
+
+
+def define_library(module: Module) -> None:
+    """Replace the module's declarations of library functions with definitions."""
+    for name, (emit, arity) in _FUNCTIONS.items():
+        if module.declarations.pop(LIBRARY_PREFIX + name, None) is None:
+            continue
+        returns = F64 if name in REAL_FUNCTIONS else _COMPLEX
+        with module.function(LIBRARY_PREFIX + name, returns, [F64] * arity, internal=True) as b:
+            result = emit(*b.arguments)
+            if not isinstance(result, Value):
+                half = b.emit(returns, f"insertvalue {returns} poison, {result[0]}, 0")
+                result = b.emit(returns, f"insertvalue {half}, {result[1]}, 1")
+            b.give(result)
+
+
+@dataclass(frozen=True)
+class _Wide:
+    """A number of about 106 bits: the nearest double, and what that leaves over."""
+
+    high: Value
+    low: Value
+
+    @staticmethod
+    def of(x: Value) -> _Wide:
+        return _Wide(x, x.b.like(x, 0))
+
+    @staticmethod
+    def sum(x: Value, y: Value) -> _Wide:
+        total = x + y
+        taken = total - x
+        return _Wide(total, (x - (total - taken)) + (y - taken))
+
+    def _like(self, other: _Wide | Fraction | int) -> _Wide:
+        if isinstance(other, _Wide):
+            return other
+        parts = float(other), float(other - Fraction(float(other)))
+        return _Wide(*[self.high.b.constant(F64, part) for part in parts])
+
+    def _plus_smaller(self, more: Value) -> _Wide:
+        low = self.low + more
+        high = self.high + low
+        return _Wide(high, low - (high - self.high))
+
+    def __add__(self, other: _Wide | Fraction | int) -> _Wide:
+        other = self._like(other)
+        lows = _Wide.sum(self.low, other.low)
+        return _Wide.sum(self.high, other.high)._plus_smaller(lows.high)._plus_smaller(lows.low)
+
+    def __mul__(self, other: _Wide | Fraction | int) -> _Wide:
+        other = self._like(other)
+        high = self.high * other.high
+        exact = _Wide(high, high.b.intrinsic("fma", self.high, other.high, -high))
+        return exact._plus_smaller(self.high * other.low + self.low * other.high)
+
+    def series(self, coefficients: Sequence[Fraction]) -> _Wide:
+        """A polynomial in which all but the first three terms are small enough for doubles."""
+        total = _Wide.of(_polynomial(self.high, [float(c) for c in coefficients[3:]]))
+        for coefficient in reversed(coefficients[:3]):
+            total = total * self + coefficient
+        return total
+
+
+def _copysign(size: Value, sign: Value) -> Value:
+    return size.b.intrinsic("copysign", size, sign)
+
+
+def _scaled(x: Value, y: Value, exponent: Value) -> Value:
+    """x y 2^exponent, in steps that stay in range wherever the result does."""
+    third = x.b.emit(I64, f"sdiv {exponent}, 3")
+    step = _power_of_two(third, x)
+    # x may be subnormal, so it is scaled up exactly before anything rounds.
+    return x * step * _power_of_two(exponent - third * 2, x) * (y * step)
+
+
+def _two_over_pi(bits: int) -> int:
+    """Its first bits, from pi/2 = 1 + 1/3 (1 + 2/5 (1 + 3/7 (...))), which gains one a term."""
+    precision = bits + 64
+    half_pi = one = 1 << precision
+    for n in range(precision, 0, -1):
+        half_pi = one + half_pi * n // (2 * n + 1)
+    return (one << bits) // half_pi
+
+
+def _quarter_turns(x: Value) -> tuple[Value, Value]:
+    """The nearest number of them modulo 4, and the angle left over, for x of at least a half.
+
+    This is Payne and Hanek's reduction. The early bits of 2/pi add only whole turns and the late
+    ones too little to matter, so x is multiplied by a window of them, with 190 after the point.
+    """
+    b, bits, i192 = x.b, x.cast("bitcast", I64), integer(192)
+    # The largest doubles are an integer times 2^971. Their window is the end of the table.
+    digits = _two_over_pi(971 + 190)
+    table = b.table(I64, [digits >> 64 * n & (2**64 - 1) for n in range(20)])
+    shift = b.word(b.maximum(b.minimum(2046 - (bits >> 52), 1024), 0))
+    words = [(table + ((shift >> 6) + n) * 8).load(I64) for n in range(4)]
+    window = b.constant(i192, 0)
+    for n in range(3):
+        window |= b.intrinsic("fshr", words[n + 1], words[n], shift).cast("zext", i192) << 64 * n
+    product = window * (bits & (2**52 - 1) | 2**52).cast("zext", i192)
+    # Up to 62 bits of the fraction cancel. Pieces of 48 bits are exact as doubles.
+    rounded = product + 2**189
+    first, second, third = [
+        ((rounded >> 190 - n).cast("trunc", I64) & (2**48 - 1)).cast("sitofp", F64) * 2.0**-n
+        for n in (48, 96, 144)
+    ]
+    fraction = _Wide.sum(first - 0.5, second) + _Wide.of(third)
+    return (rounded >> 190).cast("trunc", I64), (fraction * _HALF_PI).high
+
+
+def _sine(x: Value, quarters_ahead: int) -> Value:
+    b, size = x.b, abs(x)
+    quarters, r = _quarter_turns(size)
+    quarters = b.select(size < pi / 4, 0, quarters) + quarters_ahead
+    r = b.select(size < pi / 4, size, r)
+    square, taylor = r * r, [(-1) ** (n // 2) / factorial(n) for n in range(19)]
+    odd = r + r * square * _polynomial(square, taylor[3::2])
+    value = b.select((quarters & 1).differs(0), _polynomial(square, taylor[::2]), odd)
+    return b.select(size < inf, b.select((quarters & 2).differs(0), -value, value), nan)
+
+
+def _wide_logarithm(x: Value) -> _Wide:
+    """Good to 66 bits, since exp magnifies the error up to 745 times. x is positive and finite."""
+    b, is_tiny = x.b, x < 2.0**-1022
+    bits = b.select(is_tiny, x * 2.0**52, x).cast("bitcast", I64)
+    exponent = b.emit(I64, f"ashr {bits - b.like(x, sqrt(0.5)).cast('bitcast', I64)}, 52")
+    m = (bits - (exponent << 52)).cast("bitcast", F64)
+    exponent = b.select(is_tiny, exponent - 52, exponent)
+    # log(m) is 2 atanh(s), where s is (m - 1) / (m + 1).
+    above, below = m - 1, _Wide.sum(m, b.like(m, 1))
+    quotient = above / below.high
+    remainder = b.intrinsic("fma", -quotient, below.high, above) - quotient * below.low
+    s = _Wide(quotient, remainder / below.high)
+    series = (s * s).series([Fraction(2, 2 * n + 1) for n in range(13)])
+    return _Wide.of(exponent.cast("sitofp", F64)) * _LN2 + s * series
+
+
+def _pow(x: Value, y: Value) -> Value:
+    # Any larger exponent is even too, and takes every base but 1 and -1 out of range.
+    b, size, y = x.b, abs(x), _clamped(y, 2.0**64)
+    power = _wide_logarithm(size) * _Wide.of(y)
+    count = b.intrinsic("rint", power.high * float(1 / _LN2))
+    # The one rounding that matters comes last, so a result that a double can hold is exact.
+    rest = (power + _Wide.of(count) * -_LN2).series([Fraction(1, factorial(n)) for n in range(16)])
+    result = _scaled(rest.high, b.like(x, 1), count.cast("fptosi", I64))
+    is_ordinary = (size > 0) & (size < inf)
+    rough = b.select(is_ordinary, power.high, y * b.select(size.equals(0), -inf, size))
+    result = b.select(abs(rough) < _EXP_LIMIT, result, b.select(rough < 0, 0, rough * inf))
+    is_whole, is_even = [b.intrinsic("trunc", v).equals(v) for v in (y, y * 0.5)]
+    result = b.select(is_whole & ~is_even, _copysign(result, x), result)
+    result = b.select(is_ordinary & (x < 0) & ~is_whole, nan, result)
+    return b.select(x.equals(1) | y.equals(0), 1, result)
+
+
+def _direction(angle: Value, growth: Value) -> Complex:
+    """Cosine and sine. Where the growth is infinite, so is a result, even if the angle is lost."""
+    cos, sin = REAL_FUNCTIONS["cos"](angle), REAL_FUNCTIONS["sin"](angle)
+    return angle.b.select(cos.differs(cos) & abs(growth).equals(inf), 1, cos), sin
+
+
+def _unless_zero(factor: Value, product: Value) -> Value:
+    """A product that is zero if this factor is, even where another is NaN."""
+    return factor.b.select(factor.equals(0) & product.differs(product), factor, product)
+
+
+def _cexp(x: Value, y: Value) -> Complex:
+    count, p = _exp_parts(_clamped(x, _EXP_LIMIT))
+    real, imaginary = [_scaled(part, p + 1, count) for part in _direction(y, x)]
+    return real, _unless_zero(x.b.select(x.equals(-inf), 0, y), imaginary)
+
+
+def _hyperbolic(y: Value, of_cosh: Value, of_sinh: Value) -> Complex:
+    """Multiples of cosh(y) and sinh(y), which can be in range where those two are not."""
+    count, p = _exp_parts(_clamped(abs(y), _EXP_LIMIT))
+    cosh = (p + 1) * (exp(abs(y) * -2) + 1) * 0.5
+    real, imaginary = _scaled(of_cosh, cosh, count), _scaled(of_sinh, cosh * tanh(y), count)
+    return _unless_zero(of_cosh, real), _unless_zero(of_sinh, _unless_zero(y, imaginary))
+
+
+def _csin(x: Value, y: Value) -> Complex:
+    cos, sin = _direction(x, y)
+    return _hyperbolic(y, sin, cos)
+
+
+def _ccos(x: Value, y: Value) -> Complex:
+    cos, sin = _direction(x, y)
+    return _hyperbolic(y, cos, -sin)
+
+
+def _ctanh(x: Value, y: Value) -> Complex:
+    # (sinh cosh + i sin cos) / (sinh^2 + cos^2), with cosh^2 divided out so that none overflows.
+    (cos, sin), t, decay = _direction(y, x), tanh(x), exp(abs(x) * -2)
+    damped = cos * (decay * 4 / (decay * (decay + 2) + 1))
+    below = t * t + damped * cos
+    imaginary = _unless_zero(x.b.select(abs(x).equals(inf), 0, y), damped * sin / below)
+    return _unless_zero(x, t / below), imaginary
+
+
+def _arctangent(x: Value) -> Value:
+    """For x from 0 to 1."""
+    is_far = x > sqrt(2) - 1
+    t = x.b.select(is_far, (x - 1) / (x + 1), x)
+    angle = t + t * t * t * _polynomial(t * t, [(-1) ** n / (2 * n + 1) for n in range(1, 21)])
+    return x.b.select(is_far, angle + pi / 4, angle)
+
+
+def _clog(x: Value, y: Value) -> Complex:
+    b, is_steep = x.b, abs(y) > abs(x)
+    large, small = abs(b.select(is_steep, y, x)), abs(b.select(is_steep, x, y))
+    # Two zeros count as lying on the axis, and two infinities on the diagonal.
+    ratio = b.select(small.equals(large), (small > 0).cast("uitofp", F64), small / large)
+    angle = _arctangent(ratio)
+    angle = b.select(is_steep, pi / 2 - angle, angle)
+    angle = b.select(x.cast("bitcast", I64) < 0, pi - angle, angle)
+    # Far from the unit circle, the larger part is divided out so that the squares stay in range.
+    is_near = (large > 0.125) & (large < 8)
+    u, v = _Wide.of(b.select(is_near, large, 1)), _Wide.of(b.select(is_near, small, ratio))
+    # Near it, taking 1 away first keeps every bit of what survives the cancellation.
+    square = u * u + -1 + v * v + 1
+    real = (logarithm(square.high) + square.low / square.high) * 0.5
+    real += logarithm(b.select(is_near, 1, large))
+    return b.select(large.equals(inf) | small.equals(inf), inf, real), _copysign(angle, y)
+
+
+def _csqrt(x: Value, y: Value) -> Complex:
+    # Scaled so that the sum below neither overflows nor is subnormal.
+    b = x.b
+    root = b.select(abs(x) + abs(y) < 1, 2.0**54, b.like(x, 0.5))
+    u, v = abs(x) * (root * root), y * (root * root)
+    large = b.intrinsic("sqrt", (u + hypot(u, v)) * 0.5) / root
+    small = b.select(large.equals(0), 0, abs(y) / (large * 2))
+    large, small = [b.select(abs(y).equals(inf), inf, part) for part in (large, small)]
+    return b.select(x < 0, small, large), _copysign(b.select(x < 0, large, small), y)
+
+
+def _cpow(x: Value, y: Value, u: Value, v: Value) -> Complex:
+    size, angle = _clog(x, y)
+    real, imaginary = _cexp(u * size - v * angle, u * angle + v * size)
+    is_one = u.equals(0) & v.equals(0)
+    return x.b.select(is_one, 1, real), x.b.select(is_one, 0, imaginary)
+
+
+_FUNCTIONS: dict[str, tuple[Callable[..., Value | Complex], int]] = {
+    "cexp": (_cexp, 2),
+    "clog": (_clog, 2),
+    "csqrt": (_csqrt, 2),
+    "csin": (_csin, 2),
+    "ccos": (_ccos, 2),
+    "ctanh": (_ctanh, 2),
+    "cpow": (_cpow, 4),
+    "pow": (_pow, 2),
+    "sin": (lambda x: _sine(x, 0) * _copysign(x.b.like(x, 1), x), 1),
+    "cos": (lambda x: _sine(x, 1), 1),
+}
+"""Each with its number of arguments. Sine and cosine come last, since the others declare them."""
