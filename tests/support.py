@@ -28,13 +28,17 @@ def numpy_type(name):
     return dtypes.BY_NAME[name].numpy
 
 
+def protect(start, size, is_open=False):
+    assert _libc.mprotect(start, size, (mmap.PROT_READ | mmap.PROT_WRITE) * is_open) == 0
+
+
 def guarded(size, at_end):
     """Bytes that touch an inaccessible page, so that going past them crashes."""
     page = mmap.PAGESIZE
     inner = -(-size // page) * page
     whole = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
     for start in (0, page + inner):
-        assert _libc.mprotect(whole.ctypes.data + start, page, 0) == 0
+        protect(whole.ctypes.data + start, page)
     start = page + (inner - size if at_end else 0)
     return whole[start : start + size]
 

@@ -2,7 +2,7 @@
 
 import numpy as _np
 
-from einfuse import nn
+from einfuse import cuda, nn
 from einfuse.creation import asarray, empty, from_dlpack, from_pointer, full, ones, zeros
 from einfuse.errors import (
     AllocationError,
@@ -90,6 +90,7 @@ __all__ = [
     "constant",
     "contract",
     "cos",
+    "cuda",
     "det",
     "einsum",
     "empty",

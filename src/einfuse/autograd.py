@@ -12,9 +12,10 @@ from typing import NamedTuple
 from weakref import WeakSet, ref
 
 from einfuse import dtypes, formulas
-from einfuse.errors import GradientError
+from einfuse.errors import DeviceError, GradientError
 from einfuse.execute import copies
 from einfuse.execute.site import run_on_views
+from einfuse.memory.devices import CPU
 from einfuse.memory.storage import Storage
 from einfuse.memory.view import RawView
 from einfuse.program.derivative import backward_program
@@ -47,7 +48,7 @@ class Leaf:
         self.gradient: RawView | None = None
 
 
-Origin = Leaf | tuple["Node", int]
+Origin = Leaf | tuple["Node | Move", int]
 """What a value's gradient flows to: a variable, or one of a node's results."""
 
 
@@ -110,8 +111,28 @@ class Node:
         return zip((operand.origin for operand in operands if operand.origin), shares, strict=True)
 
 
+class Move:
+    """A copy from another device, to which its gradient goes back."""
+
+    __slots__ = ("device", "origin", "serial")
+
+    def __init__(self, origin: Origin, device: str) -> None:
+        self.origin, self.device, self.serial = origin, device, next(_serial_numbers)
+
+    def pull_back(self, gradients: dict[int, Tracked]) -> Iterator[tuple[Origin, Tracked]]:
+        yield self.origin, move(gradients[0], self.device)
+
+
+def move(operand: Tracked, device: str) -> Tracked:
+    view, origin, _ = operand
+    if view.storage.device == device:
+        return operand
+    node = Move(origin, view.storage.device) if origin and is_recording.get() else None
+    return Tracked(copies.moved(view, device), (node, 0) if node else None)
+
+
 _NOWHERE = Storage.__new__(Storage)
-_NOWHERE.address, _NOWHERE.owner, _NOWHERE.device = 0, None, "cpu"
+_NOWHERE.address, _NOWHERE.owner, _NOWHERE.device = 0, None, CPU
 
 
 def _without_values(operand: Tracked) -> Tracked:
@@ -134,6 +155,16 @@ def record(program: Program, operands: Sequence[Tracked]) -> list[Origin | None]
 
 def run(program: Program, operands: Sequence[Tracked]) -> list[Tracked]:
     views = run_on_views(program, [operand.view for operand in operands])
+    device = views[0].storage.device if views else CPU
+    for n, operand in enumerate(operands if device != CPU and is_recording.get() else ()):
+        if (
+            operand.origin
+            and operand.view.storage.device != device
+            and operand.view.storage is not _NOWHERE
+        ):
+            raise DeviceError(
+                f'operand {n} needs a gradient, so move it with .to("{device}") first'
+            )
     return list(map(Tracked, views, record(program, operands)))
 
 
@@ -152,8 +183,8 @@ def gradients(
     A node is made after its parents, so taking the newest first finishes each before it is needed.
     """
     found: dict[Origin, Tracked] = {}
-    pending: dict[Node, dict[int, Tracked]] = {}
-    queue: list[tuple[int, Node]] = []
+    pending: dict[Node | Move, dict[int, Tracked]] = {}
+    queue: list[tuple[int, Node | Move]] = []
 
     def send(origin: Origin, share: Tracked) -> None:
         if isinstance(origin, Leaf) or origin in watched:

@@ -128,7 +128,10 @@ def full(shape: Any, value: Any, dtype: Any = None, device: Any = None) -> Any:
         torch = sys.modules["torch"]
         sizes = shape if isinstance(shape, list | tuple) else [shape]
         return torch.full(
-            sizes, value, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype
+            sizes,
+            value,
+            dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype,
+            device=device,
         )
     if not active_trace.get():
         return empty(shape, dtype, device).fill_(value)

@@ -116,10 +116,10 @@ def _refuse_aliases(operands: Sequence[Any], written: int, program: Program) -> 
     check_writable(operands[written])
     view = borrow(operands[written])
     check_distinct_elements(view.layout)
-    target = host.as_ndarray(view)
+    target = host.outline(view)
     for position, operand in enumerate(operands):
         if position != written and position in program.needed and is_array(operand):
-            if np.shares_memory(target, host.as_ndarray(borrow(operand))):
+            if np.shares_memory(target, host.outline(borrow(operand))):
                 raise ArgumentError(
                     "a fused function writes to an array that shares memory with another of its operands; "
                     "pass one array, and take the views inside the function"

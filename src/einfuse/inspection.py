@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any
 
+from einfuse.codegen.gpu.launches import emit_launches
 from einfuse.codegen.kernel import emit_kernel
 from einfuse.errors import ArgumentError
 from einfuse.execute.binding import find_recipe
-from einfuse.execute.frameworks import NUMPY, common_framework, framework_of
+from einfuse.execute.device import common_device, is_number
+from einfuse.execute.frameworks import NUMPY, as_array, common_framework, framework_of
 from einfuse.execute.site import Site, read_operands
-from einfuse.memory import host as host_memory
 from einfuse.memory.borrow import borrow
+from einfuse.memory.devices import CPU, device_index
 from einfuse.planning.explain import explain
-from einfuse.planning.plan import Plan
-from einfuse.planning.planner import make_plan
+from einfuse.planning.target import Gpu
 from einfuse.runtime import host, jit
+from einfuse.runtime.cuda.device import get_device
 
 
 class Inspection:
@@ -23,27 +24,41 @@ class Inspection:
         # Only types, shapes and strides matter, so a tensor that needs a gradient is as good as any.
         kinds = list(map(framework_of, operands))
         arrays = [
-            x if kind is NUMPY else host_memory.as_ndarray(borrow(x))
+            x if kind is NUMPY else as_array(borrow(x))
             for x, kind in zip(operands, kinds, strict=True)
         ]
-        call = read_operands(common_framework(kinds), arrays, None, [NUMPY] * len(arrays))
-        self._recipe, _ = find_recipe(site.check(call), site.options)
+        call = read_operands(common_framework(kinds), arrays, None, list(map(framework_of, arrays)))
+        places = [framework_of(array).device(array) for array in call.arrays]
+        device, options = max(places, default=CPU), site.options
+        if options.target is not None:
+            # It may be for a machine other than this one.
+            device = CPU
+        problem = site.check(call, device)
+        inputs = problem.layouts[: len(places)]
+        numbers = tuple(
+            n for n, place in enumerate(places) if place == CPU and is_number(inputs[n])
+        )
+        if common_device(problem.program, places, inputs) == device != CPU:
+            options = options.on(get_device(device_index(device)).target, numbers)
+        elif isinstance(options.target, Gpu):
+            options = options._replace(by_value=numbers)
+        self._recipe, _ = find_recipe(problem, options)
 
     def _compile(self) -> None:
-        if self._recipe.settings.target.name in host.runnable_targets():
+        if host.is_runnable(self._recipe.settings.target):
             self._recipe.executable()
-
-    @cached_property
-    def _plan(self) -> Plan:
-        return make_plan(self._recipe.program, self._recipe.signature, self._recipe.settings)
 
     def explain(self) -> str:
         """The order of the steps, their fusion and schedules, and the flops and bytes."""
-        return explain(self._plan)
+        return explain(self._recipe.plan)
 
     def source(self, language: str = "llvm") -> str:
-        """The generated code, as `"llvm"` or `"asm"`."""
-        if language not in ("llvm", "asm"):
-            raise ArgumentError(f"a CPU kernel's source is 'llvm' or 'asm', not {language!r}")
-        ir = emit_kernel(self._plan)
-        return ir if language == "llvm" else jit.compile_assembly(ir, self._plan.target)
+        """The generated code, as `"llvm"` or `"asm"`. For a GPU, `"ptx"` is the same as `"asm"`."""
+        plan = self._recipe.plan
+        is_gpu = isinstance(plan.target, Gpu)
+        if language not in (languages := ["llvm", "asm", *["ptx"] * is_gpu]):
+            raise ArgumentError(
+                f"the source for {plan.target.name} is {' or '.join(map(repr, languages))}, not {language!r}"
+            )
+        ir = emit_launches(plan).device if is_gpu else emit_kernel(plan)
+        return ir if language == "llvm" else jit.compile_assembly(ir, plan.target)

@@ -15,6 +15,7 @@ from einfuse.execute.site import Site, active_trace
 from einfuse.functions.contractions import einsum, find_site, read_memory_limit
 from einfuse.fused import Fused, Recording, record
 from einfuse.inspection import Inspection
+from einfuse.planning.gpu import GPU_SCHEDULES
 from einfuse.planning.schedules import SCHEDULES
 from einfuse.runtime import host
 from einfuse.tracing.nesting import is_array, map_leaves
@@ -144,14 +145,19 @@ def compile(
     Args:
         computation: Subscripts as for `einsum`, or a function.
         *operands: Examples. Of arrays, only the types, shapes and strides are used.
-        target: `"avx512"`, `"avx2"`, `"sse2"` or `"neon"`; by default, this processor.
-        schedule: Use `"lanes"`, `"tiles"` or `"stream"` wherever it applies, to compare them.
+        target: `"avx512"`, `"avx2"`, `"sse2"`, `"neon"`, or a GPU such as `"sm_90"`; by default,
+            the operands' device.
+        schedule: Use `"lanes"`, `"tiles"` or `"stream"` wherever it applies, to compare them. A GPU
+            has `"thread"`, `"block"`, `"stream"` and `"cublas"`.
         memory_limit: The most bytes of scratch space to use for intermediates.
         **keywords: The other options of `einsum`, except `out`; or the function's keyword arguments.
     """
-    if schedule is not None and schedule not in SCHEDULES:
-        raise ArgumentError(f"there is no schedule {schedule!r}; they are {', '.join(SCHEDULES)}")
-    options = Options(host.find_target(target), schedule, read_memory_limit(memory_limit))
+    if schedule is not None and schedule not in (
+        known := dict.fromkeys([*SCHEDULES, *GPU_SCHEDULES])
+    ):
+        raise ArgumentError(f"there is no schedule {schedule!r}; they are {', '.join(known)}")
+    chosen = None if target is None else host.find_target(target)
+    options = Options(chosen, schedule, read_memory_limit(memory_limit))
     if callable(computation):
         body = computation.body if isinstance(computation, Fused) else computation
         kernel: Kernel = _FrozenKernel(body, operands, keywords, options)

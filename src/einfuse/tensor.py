@@ -19,7 +19,7 @@ from einfuse import autograd, dtypes, formulas
 from einfuse.autograd import Leaf, Origin, Tracked
 from einfuse.errors import CopyError, ElementError, GradientError, OperandError, ShapeError
 from einfuse.execute import copies
-from einfuse.execute.site import COPY, Site, active_trace
+from einfuse.execute.site import Site, active_trace
 from einfuse.memory import cuda_interface, devices, host
 from einfuse.memory.borrow import borrow
 from einfuse.memory.view import RawView
@@ -48,8 +48,8 @@ class Tensor(Operators):
 
     _view: RawView
     _origin: Origin | None = None
-    _array: NDArray[Any] | None = None
-    """Its memory as the launcher reads it, kept if that cannot move."""
+    _array: Any = None
+    """Its memory as a call takes it, kept if that cannot move."""
     _recorded = 0
     """How many recorded writes its storage had had when `_origin` was set."""
 
@@ -113,7 +113,7 @@ class Tensor(Operators):
         return map(self.__getitem__, range(len(self)))
 
     def __contains__(self, value: Any) -> bool:
-        return value in host.as_ndarray(self._view)
+        return value in self._values()
 
     def __repr__(self) -> str:
         details = (
@@ -172,11 +172,10 @@ class Tensor(Operators):
     def to(self, device: Any) -> Tensor:
         """This tensor if it is on that device already, or else a copy there."""
         device = devices.parse_device(device)
-        return (
-            self
-            if device == self.device
-            else self._derived(copies.moved(self._view, device), lambda: COPY)
-        )
+        if device == self.device:
+            return self
+        origin = self._history() if autograd.is_recording.get() else None
+        return Tensor._of(autograd.move(Tracked(self._view, origin), device))
 
     @_traceable
     def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
@@ -221,6 +220,7 @@ class Tensor(Operators):
             if storage.has_variable and (self._history() or source.origin):
                 raise GradientError("a variable can be changed in place only under no_grad()")
             if self._history() or source.origin:
+                source = autograd.move(source, self.device)
                 inputs = tuple(
                     Input(view.dtype, len(view.shape)) for view in (self._view, source.view)
                 )
@@ -282,7 +282,9 @@ class Tensor(Operators):
             raise ShapeError(
                 f"the gradient has shape {view.shape}, and the tensor has {self.shape}"
             )
-        return copies.copied(view, self._view.dtype)
+        result = copies.allocate(self._view.dtype, self.shape, self.device)
+        copies.assign(result, view)
+        return result
 
     def _seed(self, gradient: Any) -> tuple[Origin, Tracked]:
         if (origin := self._history()) is None:
@@ -309,12 +311,15 @@ class Tensor(Operators):
         return Tensor._of(Tracked(self._view))
 
     def _values_for_numpy(self) -> NDArray[Any]:
+        self._refuse_losing_gradient()
+        return self.numpy()
+
+    def _refuse_losing_gradient(self) -> None:
         if autograd.is_recording.get() and self._history():
             raise GradientError(
                 "NumPy, or a list, would lose this tensor's gradient; use einfuse's functions, such as stack, "
                 "or detach() it"
             )
-        return self.numpy()
 
     # Values
 
@@ -323,10 +328,16 @@ class Tensor(Operators):
             raise ShapeError(
                 f"only a tensor of one element is a number, and the shape is {self.shape}"
             )
-        return host.as_ndarray(self._view).item()
+        return self._values().item()
 
     def tolist(self) -> Any:
-        return host.as_ndarray(self._view).tolist()
+        return self._values().tolist()
+
+    def _values(self) -> NDArray[Any]:
+        view = self._view
+        return host.as_ndarray(
+            view if self.device == devices.CPU else copies.moved(view, devices.CPU)
+        )
 
     def __bool__(self) -> bool:
         return bool(self.item())

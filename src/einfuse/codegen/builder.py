@@ -166,11 +166,11 @@ class Value:
         return self if to == self.type else self.b.emit(to, f"{opcode} {self} to {to}")
 
     def load(self, type: Type) -> Value:
-        """Read through this pointer, which need not be aligned."""
-        return self.b.emit(type, f"load {type}, {self}, align 1")
+        return self.b.emit(type, f"load {type}, {self}, align {self.b.module.alignment(type)}")
 
     def store(self, value: Value | int) -> None:
-        self.b.do(f"store {self.b.word(value)}, {self}, align 1")
+        value = self.b.word(value)
+        self.b.do(f"store {value}, {self}, align {self.b.module.alignment(value.type)}")
 
 
 Index = Value | int
@@ -185,26 +185,37 @@ class Variable:
 
 
 class Module:
-    def __init__(self) -> None:
+    def __init__(self, *, aligned: bool = False) -> None:
+        self.aligned = aligned
+        """Whether every number lies at a multiple of its size, as a GPU requires."""
         self.definitions: list[str] = []
         self.declarations: dict[str, str] = {}
 
     def __str__(self) -> str:
         return "\n".join([*self.definitions, *self.declarations.values(), ""])
 
+    def alignment(self, type: Type) -> int:
+        return max(type.bits // 8, 1) if self.aligned else 1
+
     @contextmanager
     def function(
-        self, name: str, returns: Type, parameters: Sequence[Type], *, internal: bool = False
+        self,
+        name: str,
+        returns: Type,
+        parameters: Sequence[Type],
+        *,
+        internal: bool = False,
+        threads: int = 0,
     ) -> Iterator[Builder]:
+        """With `threads`, it is a GPU's kernel, for blocks of that many."""
         b = Builder(self, parameters)
         yield b
         b.do("ret void" if returns == VOID else "unreachable")
-        header = (
-            f"define {'internal ' * internal}{returns} @{name}({', '.join(map(str, b.arguments))})"
-        )
+        kind = "ptx_kernel " if threads else "internal " * internal
+        header = f"define {kind}{returns} @{name}({', '.join(map(str, b.arguments))})"
         # Without the width, x86 splits 512-bit vectors in two.
-        attributes = 'nounwind "min-legal-vector-width"="512"'
-        self.definitions.append("\n".join([f"{header} {attributes} {{", *b.lines(), "}"]))
+        attributes = f'"nvvm.maxntid"="{threads}"' if threads else '"min-legal-vector-width"="512"'
+        self.definitions.append("\n".join([f"{header} nounwind {attributes} {{", *b.lines(), "}"]))
 
 
 class Builder:

@@ -16,9 +16,9 @@ from einfuse.codegen.builder import F64, I32, I64, Type, Value, Variable
 LIBRARY_PREFIX = "einfuse_"
 LIBRARY_FUNCTIONS = ("sin", "cos", "pow", "cexp", "clog", "csqrt", "csin", "ccos", "ctanh", "cpow")
 
-_LN2 = Fraction("0.6931471805599453094172321214581765680755001343602552541206800094933936")
-_HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996875529104874722961539082")
-_COMPLEX = Type("{double, double}", 128)
+LN2 = Fraction("0.6931471805599453094172321214581765680755001343602552541206800094933936")
+HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996875529104874722961539082")
+COMPLEX = Type("{double, double}", 128)
 
 
 class _Format(NamedTuple):
@@ -35,7 +35,7 @@ class _Format(NamedTuple):
 _FORMATS = {32: _Format(I32, 23, 127, 7, 4, 5, 11), 64: _Format(I64, 52, 1023, 13, 10, 9, 32)}
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """The constant term comes first."""
     total = x.b.like(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -57,34 +57,34 @@ def _reduce(x: Value, period: Fraction, pieces: int) -> tuple[Value, Value]:
     return shifted.cast("bitcast", form.bits) - magic.cast("bitcast", form.bits), x
 
 
-def _power_of_two(exponent: Value, like: Value) -> Value:
+def power_of_two(exponent: Value, like: Value) -> Value:
     form = _FORMATS[like.type.bits]
     return ((exponent + form.bias) << form.mantissa).cast("bitcast", like.type)
 
 
-def _exp_parts(x: Value) -> tuple[Value, Value]:
+def exp_parts(x: Value) -> tuple[Value, Value]:
     """n and p, where exp(x) is 2^n (1 + p)."""
-    count, r = _reduce(x, _LN2, 2)
+    count, r = _reduce(x, LN2, 2)
     terms = range(2, _FORMATS[x.type.bits].exp_terms + 1)
-    return count, r + r * r * _polynomial(r, [1 / factorial(n) for n in terms])
+    return count, r + r * r * polynomial(r, [1 / factorial(n) for n in terms])
 
 
-def _clamped(x: Value, limit: float) -> Value:
+def clamped(x: Value, limit: float) -> Value:
     """A NaN stays one."""
     return x.b.select(x > limit, limit, x.b.select(x < -limit, -limit, x))
 
 
 def exp(x: Value) -> Value:
     form = _FORMATS[x.type.bits]
-    count, p = _exp_parts(_clamped(x, (form.bias + form.mantissa + 2) * log(2)))
+    count, p = exp_parts(clamped(x, (form.bias + form.mantissa + 2) * log(2)))
     # In two halves, each of which is a normal number even where the result is not.
     half = x.b.emit(count.type, f"ashr {count}, {x.b.like(count, 1).name}")
-    return (p + 1) * _power_of_two(half, x) * _power_of_two(count - half, x)
+    return (p + 1) * power_of_two(half, x) * power_of_two(count - half, x)
 
 
 def tanh(x: Value) -> Value:
-    count, p = _exp_parts(_clamped(abs(x), 20) * 2)
-    scale = _power_of_two(count, x)
+    count, p = exp_parts(clamped(abs(x), 20) * 2)
+    scale = power_of_two(count, x)
     minus_one = p * scale + (scale - 1)
     return x.b.intrinsic("copysign", minus_one / (minus_one + 2), x)
 
@@ -105,9 +105,9 @@ def logarithm(x: Value) -> Value:
     exponent = ((moved >> form.mantissa).cast("trunc", I32) - form.bias).cast("sitofp", x.type)
     exponent = b.select(is_tiny, exponent - form.mantissa, exponent)
     s = f / (f + 2)
-    series = s * s * _polynomial(s * s, [2 / (2 * n + 3) for n in range(form.log_terms)])
-    high = Fraction(round(_LN2 * 2**form.short), 2**form.short)
-    result = exponent * float(high) + (f - (s * (f - series) - exponent * float(_LN2 - high)))
+    series = s * s * polynomial(s * s, [2 / (2 * n + 3) for n in range(form.log_terms)])
+    high = Fraction(round(LN2 * 2**form.short), 2**form.short)
+    result = exponent * float(high) + (f - (s * (f - series) - exponent * float(LN2 - high)))
     return b.select(
         (x > 0) & (x < inf), result, b.select(x.equals(0), -inf, b.select(x < 0, nan, x))
     )
@@ -115,14 +115,14 @@ def logarithm(x: Value) -> Value:
 
 def _sine(x: Value, name: str) -> Value:
     b, form = x.b, _FORMATS[x.type.bits]
-    quarters, r = _reduce(x, _HALF_PI, 4)
+    quarters, r = _reduce(x, HALF_PI, 4)
     quarters += int(name == "cos")
     square = r * r
     signs = [(-1) ** n for n in range(form.sine_terms + 1)]
-    odd = r + r * square * _polynomial(
+    odd = r + r * square * polynomial(
         square, [signs[n] / factorial(2 * n + 1) for n in range(1, form.sine_terms)]
     )
-    even = _polynomial(square, [sign / factorial(2 * n) for n, sign in enumerate(signs)])
+    even = polynomial(square, [sign / factorial(2 * n) for n, sign in enumerate(signs)])
     value = b.select((quarters & 1).differs(0), even, b.select(x.equals(0), x, odd))
     result = Variable(b.select((quarters & 2).differs(0), -value, value))
     is_large = abs(x) > 2.0 ** (form.mantissa - form.short) * pi / 2
@@ -153,7 +153,7 @@ def library(name: str, operands: Sequence[Value]) -> list[Value]:
         (memory + n * size).store(operand.cast("fpext", F64))
     with b.loop(0, size, 8) as lane:
         arguments = [(memory + lane + n * size).load(F64) for n in range(len(operands))]
-        result = b.call(LIBRARY_PREFIX + name, _COMPLEX if is_complex else F64, *arguments)
+        result = b.call(LIBRARY_PREFIX + name, COMPLEX if is_complex else F64, *arguments)
         parts = (
             [b.emit(F64, f"extractvalue {result}, {n}") for n in range(2)]
             if is_complex

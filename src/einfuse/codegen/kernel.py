@@ -11,13 +11,12 @@ a flag that stops the call, and a function `poll(watch)` that the calling thread
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
-from operator import mul
 
-from einfuse.codegen.builder import I64, POINTER, VOID, Index, Module, Value
+from einfuse.codegen.builder import I64, POINTER, VOID, Module, Value
 from einfuse.codegen.casts import held_as
 from einfuse.codegen.scope import WORD, Frame, Scope
-from einfuse.codegen.stage import FRAME_WORDS, emit_stage, trips_of
+from einfuse.codegen.stage import FRAME_WORDS, emit_stage
+from einfuse.codegen.tasks import divide, product
 from einfuse.planning.plan import Guard, Item, Plan, Repeat, Stage, all_stages
 
 ENTRY = "run"
@@ -30,28 +29,31 @@ def emit_kernel(plan: Plan) -> str:
     module = Module()
     with module.function(ENTRY, I64, [POINTER] * 5) as b:
         *arguments, pool = b.arguments
-        _Entry(Frame(b, plan, *arguments), pool).emit(plan.items, arguments[0])
+        _PoolEntry(Frame(b, plan, *arguments), pool).emit(plan.items, arguments[0])
         b.give(DONE)
     return str(module)
 
 
-class _Entry:
-    def __init__(self, frame: Frame, pool: Value) -> None:
-        self.frame, self.b, self.pool, self.stages = frame, frame.b, pool, 0
-        loops = max((len(stage.loops) for stage in all_stages(frame.plan.items)), default=0)
-        self.context = self.b.reserve(WORD * (FRAME_WORDS + loops))
-        for n, argument in enumerate(self.b.arguments[:FRAME_WORDS]):
-            (self.context + WORD * n).store(argument)
+class Entry:
+    """Goes through a Plan's items. A subclass says how to run each stage, and each guard."""
+
+    def __init__(self, frame: Frame) -> None:
+        self.frame, self.b, self.stages = frame, frame.b, 0
+
+    def launch(self, stage: Stage, pointers: Value) -> None:
+        raise NotImplementedError
+
+    def guard(self, guard: Guard) -> None:
+        raise NotImplementedError
 
     def emit(self, items: Sequence[Item], pointers: Value) -> None:
         for item in items:
             if isinstance(item, Repeat):
                 self._repeat(item, pointers)
             elif isinstance(item, Guard):
-                self._guard(item)
+                self.guard(item)
             else:
-                self.context.store(pointers)
-                self._launch(item)
+                self.launch(item, pointers)
 
     def _repeat(self, repeat: Repeat, pointers: Value) -> None:
         moved = self.b.reserve(WORD * self.frame.plan.arguments)
@@ -62,7 +64,16 @@ class _Entry:
             self.emit(repeat.items, moved)
             self.frame.poll()
 
-    def _guard(self, guard: Guard) -> None:
+
+class _PoolEntry(Entry):
+    def __init__(self, frame: Frame, pool: Value) -> None:
+        super().__init__(frame)
+        loops = max((len(stage.loops) for stage in all_stages(frame.plan.items)), default=0)
+        self.pool, self.context = pool, self.b.reserve(WORD * (FRAME_WORDS + loops))
+        for n, argument in enumerate(self.b.arguments[:FRAME_WORDS]):
+            (self.context + WORD * n).store(argument)
+
+    def guard(self, guard: Guard) -> None:
         b, frame = self.b, self.frame
         largest = Scope(frame, {}).address(guard.largest).pointer.load(held_as(guard.largest.dtype))
         index, limit = largest.cast("sext", I64), frame.size(guard.limit)
@@ -71,44 +82,23 @@ class _Entry:
             (frame.pointers + WORD).store(limit)
             b.give(BAD_INDEX)
 
-    def _launch(self, stage: Stage) -> None:
+    def launch(self, stage: Stage, pointers: Value) -> None:
+        self.context.store(pointers)
         b, frame, name = self.b, self.frame, f"stage{self.stages}"
         self.stages += 1
-        parts = _divide(frame, stage)
+        threads = frame.plan.requirements.threads
+        most = 1 if threads == 1 else threads * frame.plan.target.tasks_per_thread
+        parts = divide(frame, stage, most, threads)
         for n, count in enumerate(parts, FRAME_WORDS):
             (self.context + WORD * n).store(count)
         with b.module.function(name, VOID, [POINTER, I64, I64], internal=True) as inner:
             emit_stage(inner, frame.plan, stage, [n if isinstance(n, int) else None for n in parts])
-        if (tasks := _product(parts)) == 1:
+        if (tasks := product(parts)) == 1:
             b.call(b.symbol(name), VOID, self.context, 0, 0)
         else:
-            job = b.symbol(name), self.context, tasks, frame.plan.requirements.threads, frame.watch
+            job = b.symbol(name), self.context, tasks, threads, frame.watch
             b.call(self.pool.load(POINTER), VOID, self.pool, *job)
         if self.stages % STAGES_PER_POLL == 0:
             frame.poll()
         with b.when(frame.is_interrupted()):
             b.give(INTERRUPTED)
-
-
-def _product(counts: Sequence[Index]) -> Index:
-    return reduce(mul, counts, 1)
-
-
-def _divide(frame: Frame, stage: Stage) -> list[Index]:
-    """Into how many parts to cut each loop, for the sizes of this call."""
-    b, threads = frame.b, frame.plan.requirements.threads
-    if threads == 1 or all(loop.max_parts == 1 for loop in stage.loops):
-        return [1] * len(stage.loops)
-    trips = [trips_of(frame, loop) for loop in stage.loops]
-    most = threads * frame.plan.target.tasks_per_thread
-    wanted = b.minimum(_product(trips) // stage.blocks_per_task, most)
-    # As many tasks for each thread, once there are enough to go round.
-    wanted = b.maximum(wanted // threads * threads, b.maximum(b.minimum(wanted, threads), 1))
-    parts: dict[int, Index] = {}
-    for n, loop in sorted(enumerate(stage.loops), key=lambda pair: not pair[1].splits_sum):
-        if loop.max_parts == 1 or (loop.splits_sum and loop.max_parts):
-            parts[n] = loop.max_parts
-        else:
-            parts[n] = b.minimum(b.minimum(trips[n], wanted), loop.max_parts or most)
-        wanted = (wanted + parts[n] - 1) // parts[n]
-    return [parts[n] for n in range(len(parts))]

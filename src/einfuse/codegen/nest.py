@@ -76,11 +76,14 @@ class NestEmitter:
             self.b.word(blocks[label].start).equals(blocks[label].first) for label in nest.continues
         ]
         is_first = reduce(and_, starts) if starts and not nest.adds else None
-        whole = Tile([self.scope.address(view) for view in nest.views], ())
-        for tile in self.tiles(whole, nest.kept):
+        for tile in self.own_tiles(Tile([self.scope.address(view) for view in nest.views], ())):
             for emit_extra in self.extras:
                 emit_extra()
             self.emit_tile(tile, self.points(tile), is_first)
+
+    def own_tiles(self, whole: Tile) -> Iterator[Tile]:
+        """Emit the loops over the tiles of the result that this thread makes."""
+        return self.tiles(whole, self.nest.kept)
 
     def emit_tile(self, tile: Tile, points: Sequence[Point], is_first: Value | None) -> None:
         self.loaded = {}
@@ -96,9 +99,14 @@ class NestEmitter:
         if not axes:
             yield outer
             return
-        for start, spots in _strips(self.b, self.scope.count(axes[0]), axes[0], carrying):
+        for start, spots in self.strips(axes[0], carrying):
             addresses = self.scope.advance(outer.addresses, axes[0], start)
             yield from self.tiles(Tile(addresses, (*outer.spots, spots)), axes[1:], carrying)
+
+    def strips(
+        self, axis: Axis, carrying: Sequence[Variable]
+    ) -> Iterator[tuple[Index, list[Spot]]]:
+        return strips(self.b, self.scope.count(axis), axis, carrying)
 
     def points(self, tile: Tile) -> list[Point]:
         """The tile's results, in an order that loads the most varied factor only once."""
@@ -182,7 +190,7 @@ class NestEmitter:
     def locate(self, tile: Tile, point: Point, view: int) -> tuple[Address, Width]:
         address, constant = tile.addresses[view], 0
         for n in self.moving[view]:
-            offset = scaled(point[n].offset, self.scope.frame.size(self.axes[n].strides[view]))
+            offset = self.offset(n, point[n], view)
             if isinstance(offset, int):
                 constant += offset
             else:
@@ -191,6 +199,9 @@ class NestEmitter:
             return address.plus(constant), SCALAR
         whole = Width(self.lanes, self.lanes)
         return address.plus(constant), whole if self.nest.padded[view] else point[self.vector].width
+
+    def offset(self, axis: int, spot: Spot, view: int) -> Index:
+        return scaled(spot.offset, self.scope.frame.size(self.axes[axis].strides[view]))
 
     def write(self, tile: Tile, results: dict[Point, Number], is_first: Value | None) -> None:
         dtype = self.nest.views[0].dtype
@@ -228,7 +239,7 @@ class Total:
             variable.value = part
 
 
-def _strips(
+def strips(
     b: Builder, count: Count, axis: Axis, carrying: Sequence[Variable]
 ) -> Iterator[tuple[Index, list[Spot]]]:
     """Cover an axis with whole tiles, then with whatever smaller ones its remainder can need."""

@@ -55,10 +55,13 @@ class Frame:
                 for symbols, coefficient in size.terms:
                     term: Index = coefficient
                     for symbol in symbols:
-                        term = term * (self.sizes + WORD * symbol).load(I64)
+                        term = term * self.symbol(symbol)
                     total = total + term
             self._known[size] = total
         return self._known[size]
+
+    def symbol(self, number: int) -> Value:
+        return (self.sizes + WORD * number).load(I64)
 
     def poll(self) -> None:
         """Let the caller look for a reason to stop. Only its own thread may."""
@@ -67,9 +70,10 @@ class Frame:
     def is_interrupted(self) -> Value:
         return self.b.emit(I64, f"load atomic i64, {self.watch} monotonic, align 8").differs(0)
 
-    def argument(self, position: int) -> Value:
+    def argument(self, view: View) -> Value:
+        """The address of the argument that a view is of."""
         with self.b.prologue():
-            return (self.pointers + WORD * position).load(POINTER)
+            return (self.pointers + WORD * view.buffer.position).load(POINTER)
 
     def slot(self, slot: int) -> Value:
         """A piece of scratch. The threads' own follows the last shared one."""
@@ -93,12 +97,10 @@ class Scope:
         """The view's first element in the current block."""
         frame, buffer = self.frame, view.buffer
         imaginary = None if view.imaginary is None else frame.size(view.imaginary)
-        if buffer.space == "local":
+        if buffer.space in ("local", "private"):
             return Address(self.locals[buffer] + frame.size(view.offset), view.dtype, imaginary)
-        if buffer.space == "argument":
-            pointer = frame.argument(buffer.position)
-        else:
-            pointer = frame.slot(frame.plan.slot_of[buffer])
+        is_argument = buffer.space == "argument"
+        pointer = frame.argument(view) if is_argument else frame.slot(frame.plan.slot_of[buffer])
         pointer += frame.size(view.offset)
         pointer += scaled(self.part, frame.size(view.part_stride))
         for label, block in self.blocks.items():

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import NamedTuple
 
-from einfuse.errors import AllocationError
+from einfuse.errors import AllocationError, TargetError
 from einfuse.execute.variants import specialiser
+from einfuse.memory import layouts
+from einfuse.memory.devices import CPU, device_index
 from einfuse.planning.signature import Layout
 from einfuse.planning.sizes import evaluate
-from einfuse.planning.target import Settings, Target
+from einfuse.planning.target import Gpu, Settings, Target
 from einfuse.program.dimensions import Dimensions
-from einfuse.program.graph import Program
+from einfuse.program.graph import Pointwise, Program
 from einfuse.runtime import host, jit, pool
+from einfuse.runtime.cuda.code import DeviceCode
+from einfuse.runtime.cuda.device import get_device
 from einfuse.runtime.kernels import Executable, Recipe
 
 LONG_CALL_STEPS = 4096
@@ -23,12 +28,29 @@ SCRATCH_SHARE = 2
 """With no limit given, intermediates may take one part in this many of the machine's memory."""
 
 
+uses_tf32 = False
+
+
 class Options(NamedTuple):
     """The caller's say in planning."""
 
     target: Target | None = None
     schedule: str | None = None
     memory_limit: int | None = None
+    by_value: tuple[int, ...] = ()
+
+    def on(self, gpu: Gpu, by_value: tuple[int, ...] = ()) -> Options:
+        """For a call on a GPU. A target that was asked for must be one that it can run."""
+        asked = self.target or gpu
+        if not isinstance(asked, Gpu) or asked.capability > gpu.capability:
+            raise TargetError(
+                f"the operands are on an {gpu.name}, which cannot run code for {asked.name}"
+            )
+        if asked.name == gpu.name and not asked.is_present:
+            # The device's own figures are better than those of a typical one.
+            asked = gpu
+        target = replace(asked, is_present=True, tf32=uses_tf32)
+        return self._replace(target=target, by_value=by_value)
 
 
 class Problem(NamedTuple):
@@ -45,17 +67,17 @@ class Binding(NamedTuple):
     scratch_bytes: int
     is_long: bool
     pool: int
+    """The address of the threads that run its stages; on a GPU, of their kernels."""
 
 
 def find_recipe(problem: Problem, options: Options) -> tuple[Recipe, list[int]]:
-    limit = (
-        host.memory_bytes() // SCRATCH_SHARE
-        if options.memory_limit is None
-        else options.memory_limit
-    )
-    settings = Settings(
-        options.target or host.find_target(), pool.get_num_threads(), options.schedule, limit
-    )
+    target, limit = options.target or host.find_target(), options.memory_limit
+    if isinstance(target, Gpu):
+        memory, threads = target.memory_bytes, target.processors
+    else:
+        memory, threads = host.memory_bytes(), pool.get_num_threads()
+    limit = memory // SCRATCH_SHARE if limit is None else limit
+    settings = Settings(target, threads, options.schedule, limit, options.by_value)
     with jit.lock:
         return specialiser(problem.program, settings).choose(problem.dimensions, problem.layouts)
 
@@ -65,6 +87,8 @@ def bind(problem: Problem, options: Options, team: int | None = None) -> Binding
     recipe, values = find_recipe(problem, options)
     executable = recipe.executable()
     *offsets, scratch = executable.requirements.offsets(partial(evaluate, values=values))
+    if isinstance(executable.code, DeviceCode):
+        return Binding(executable, values + offsets, scratch, False, executable.code.kernels)
     require_memory(scratch, "the scratch space for intermediates")
     is_long = prod([extent or 1 for extent in problem.dimensions.extents]) > LONG_CALL_STEPS
     if is_long and team is None:
@@ -72,8 +96,31 @@ def bind(problem: Problem, options: Options, team: int | None = None) -> Binding
     return Binding(executable, values + offsets, scratch, is_long, team or pool.the_pool().address)
 
 
-def require_memory(size: int, subject: str) -> None:
-    if size > host.memory_bytes():
-        raise AllocationError(
-            f"{subject} needs {size:,} bytes, and this machine has {host.memory_bytes():,}"
-        )
+def require_memory(size: int, subject: str, device: str = CPU) -> None:
+    if device == CPU:
+        owner, memory = "this machine", host.memory_bytes()
+    else:
+        owner, memory = device, get_device(device_index(device)).target.memory_bytes
+    if size > memory:
+        raise AllocationError(f"{subject} needs {size:,} bytes, and {owner} has {memory:,}")
+
+
+def overlap_spans(problem: Problem) -> list[int]:
+    """For each argument, the bytes that it uses, and whether it may be the very same as `out`."""
+    program, (*inputs, out) = problem.program, problem.layouts
+    root = program.nodes[program.results[0]]
+    # An element that is read only to make the result's element in the same place can be replaced by it.
+    others = {
+        operand
+        for n in program.needed
+        if program.nodes[n] is not root
+        for operand in program.nodes[n].operands
+    }
+    words = []
+    for position, layout in enumerate(inputs):
+        is_replaceable = isinstance(root, Pointwise) and position not in others and layout == out
+        words += [
+            *(layouts.span(layout) if position in program.needed else (1 << 62, -1 << 62)),
+            is_replaceable,
+        ]
+    return [*words, *layouts.span(out), False]

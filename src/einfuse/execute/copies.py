@@ -12,38 +12,54 @@ from einfuse.dtypes import DType
 from einfuse.errors import (
     ArgumentError,
     CopyError,
-    DeviceError,
     DTypeError,
     ExchangeError,
     ReadOnlyError,
 )
 from einfuse.execute.binding import require_memory
-from einfuse.execute.frameworks import RAW_VIEWS
+from einfuse.execute.device import is_number
+from einfuse.execute.frameworks import RAW_VIEWS, as_array
 from einfuse.execute.site import COPY, Call
+from einfuse.memory import device as device_memory
 from einfuse.memory import devices, dlpack, host, layouts, ndarray
 from einfuse.memory.devices import CPU
 from einfuse.memory.dlpack_export import make_capsule
+from einfuse.memory.streams import Stream
 from einfuse.memory.view import RawView
 from einfuse.program.shapes import Shape
-from einfuse.runtime import cuda
+from einfuse.runtime.cuda.device import LEGACY_STREAM
 
 _NO_SYNCHRONISATION = -1
 
 
-def allocate(dtype: DType, shape: Shape, device: str = CPU) -> RawView:
-    """New, dense, uninitialised memory."""
-    if device != CPU:
-        raise DeviceError(f"einfuse cannot allocate on {device}; make the array with a GPU library")
+def allocate(dtype: DType, shape: Shape, device: str | Stream = CPU) -> RawView:
+    """New, dense, uninitialised memory, on a device or for a stream."""
+    place = device if isinstance(device, str) else f"cuda:{device.index}"
     size = prod([extent or 1 for extent in shape]) * dtype.size
     if 0 not in shape or size >> 62:
-        require_memory(size, f"a tensor of shape {shape} and type {dtype}")
-    return host.adopt(ndarray.allocator(layouts.dense(dtype, shape))())
+        require_memory(size, f"a tensor of shape {shape} and type {dtype}", place)
+    layout = layouts.dense(dtype, shape)
+    if place == CPU:
+        return host.adopt(ndarray.allocator(layout)())
+    stream = device if isinstance(device, Stream) else Stream(devices.device_index(device))
+    return device_memory.allocate(layout, stream)
 
 
 def assign(into: RawView, source: RawView) -> None:
+    """The source may be on another device."""
     if into.readonly:
         raise ReadOnlyError("the tensor is read-only")
-    source = source.broadcast(into.shape)
+    spread, here, there = source.broadcast(into.shape), source.storage.device, into.storage.device
+    if here != there and (here != CPU or not is_number(spread.layout)):
+        if into.layout[:2] == source.layout[:2] and all(
+            layouts.is_dense(v.layout) for v in (into, source)
+        ):
+            device_memory.transfer(into, source)
+            into.storage.note_write()
+            return
+        spread = moved(source, there).broadcast(into.shape)
+    source = spread
+
     if source.dtype == into.dtype and into.dtype in dtypes.FLOAT8:
         into, source = (view._replace(dtype=dtypes.UNSIGNED[1]) for view in (into, source))
     elif source.dtype in dtypes.FLOAT8 or into.dtype in dtypes.FLOAT8:
@@ -53,27 +69,23 @@ def assign(into: RawView, source: RawView) -> None:
     if source.dtype.kind == "complex" and into.dtype.kind not in ("complex", "bool"):
         message = f"casting {source.dtype} to {into.dtype} discards the imaginary part"
         warnings.warn(message, np.exceptions.ComplexWarning, stacklevel=3)
-    COPY.execute(Call(RAW_VIEWS, (host.as_ndarray(source),), host.as_ndarray(into)))
+    COPY.execute(Call(RAW_VIEWS, (as_array(source),), as_array(into)))
     into.storage.note_write()
 
 
 def copied(view: RawView, dtype: DType | None = None) -> RawView:
     """A dense copy on the same device."""
-    result = allocate(dtype or view.dtype, view.shape, view.storage.device)
+    place = CPU if view.storage.device == CPU else device_memory.home(view.storage).current()
+    result = allocate(dtype or view.dtype, view.shape, place)
     assign(result, view)
     return result
 
 
 def moved(view: RawView, device: str) -> RawView:
     """A dense copy on another device."""
-    low, high = layouts.span(view.layout)
-    staged = allocate(dtypes.UNSIGNED[1], (high - low,), device)
-    if high:
-        stream = view.storage.stream or cuda.LEGACY_STREAM
-        index = devices.device_index(view.storage.device)
-        cuda.download(index, stream, view.address + low, staged.address, high - low)
-    arrived = RawView(staged.storage, -low, *view.layout, False)
-    return arrived if layouts.is_dense(view.layout) else copied(arrived)
+    result = allocate(view.dtype, view.shape, device)
+    device_memory.transfer(result, view if layouts.is_dense(view.layout) else copied(view))
+    return result
 
 
 def suits_torch(view: RawView) -> bool:
@@ -121,9 +133,7 @@ def export(
             "the tensor is read-only, which an unversioned DLPack capsule cannot say; "
             "ask with max_version=(1, 0), or with copy=True"
         )
-    if view.storage.stream is not None and stream != _NO_SYNCHRONISATION:
-        cuda.order_streams(
-            devices.device_index(there), view.storage.stream, stream or cuda.LEGACY_STREAM
-        )
+    if there != CPU and stream != _NO_SYNCHRONISATION:
+        device_memory.hand_over(view.storage, stream or LEGACY_STREAM)
     flags = dlpack.READ_ONLY * view.readonly | dlpack.IS_COPIED * is_copy
     return make_capsule(view, flags if versioned else None)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Collection, Sequence
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from einfuse import dtypes
-from einfuse.errors import DeviceError, OperandError, ReadOnlyError
+from einfuse.errors import OperandError, ReadOnlyError
 from einfuse.execute.constants import (
     NUMBER_INPUTS,
     Sparse,
@@ -19,9 +19,11 @@ from einfuse.execute.constants import (
     constant_input,
     is_constant,
 )
+from einfuse.memory import device as device_memory
 from einfuse.memory import host, ndarray
 from einfuse.memory.borrow import MAX_KNOWN_TYPES, borrow, is_exporter
 from einfuse.memory.devices import CPU
+from einfuse.memory.streams import Stream
 from einfuse.memory.view import RawView
 from einfuse.planning.signature import Layout
 from einfuse.program.graph import Input
@@ -36,6 +38,7 @@ STAMPED_ELEMENTS = 4096
 _ADAPTERS = {
     ("torch", "Tensor"): "einfuse.frameworks.torch",
     ("jax", "Array"): "einfuse.frameworks.jax",
+    ("cupy", "ndarray"): "einfuse.frameworks.cupy",
     ("einfuse.tensor", "Tensor"): "einfuse.frameworks.own",
     ("einfuse.tracing.tracer", "Tracer"): "einfuse.tracing.trace",
 }
@@ -82,7 +85,7 @@ class Framework:
         if is_constant(operand):
             return constant_input(operand)
         array = self.readable(operand, subject)
-        return Input(self.layout(array).dtype, array.ndim)
+        return Input(framework_of(array).layout(array).dtype, len(array.shape))
 
     def readable(self, operand: Any, subject: str) -> Any:
         """The operand as an array that the launcher can read."""
@@ -111,6 +114,19 @@ class Framework:
 
     def layout(self, array: Any) -> Layout:
         return Layout(dtypes.BY_NAME[dtypes.numpy_name(array.dtype)], array.shape, array.strides)
+
+    def device(self, array: Any) -> str:
+        return CPU
+
+    def stream(self, index: int) -> Stream | None:
+        """Its current stream on a GPU, if it has such a thing."""
+
+    def address(self, array: Any, stream: Stream) -> int:
+        """That of one of its own arrays on a GPU, which must outlast the work that the stream is given."""
+        raise NotImplementedError
+
+    def device_allocator(self, result: Layout) -> Callable[[Stream], Any]:
+        return partial(device_memory.allocate, result)
 
     def team(self) -> int | None:
         """The address of a pool that runs on the framework's own threads, if those are to be used."""
@@ -142,36 +158,48 @@ class Exporters(Framework):
     is_native = False
 
     def readable(self, operand: Any, subject: str) -> Any:
-        return super().readable(on_host(borrow(operand), subject), subject)
+        view = borrow(operand)
+        dtypes.named(view.dtype.name, subject)
+        return as_array(view)
 
     def writable(self, out: Any) -> Any:
-        return super().writable(on_host(borrow(out, copy=False), "out"))
+        view = borrow(out, copy=False)
+        if view.readonly:
+            raise ReadOnlyError("the array to be written is read-only")
+        dtypes.named(view.dtype.name, "out")
+        return as_array(view)
 
     def finisher(self, result: Layout) -> Callable[[Any], Any] | None:
         return _adapter("einfuse.frameworks.own").finisher(result)
 
 
 class RawViews(Framework):
-    """For our own calls, whose operands are NumPy arrays already."""
+    """For our own calls, whose operands have been through `as_array`."""
 
     is_native = False
 
+    def readable(self, operand: RawView, subject: str) -> RawView:
+        return operand
+
+    def layout(self, array: RawView) -> Layout:
+        return array.layout
+
+    def device(self, array: RawView) -> str:
+        return array.storage.device
+
     def finisher(self, result: Layout) -> Callable[[Any], RawView]:
-        return host.adopt
+        return lambda array: array if type(array) is RawView else host.adopt(array)
 
 
-def on_host(view: RawView, subject: str) -> Any:
-    if view.storage.device != CPU:
-        raise DeviceError(
-            f'{subject} is on {view.storage.device}, and einfuse computes on the CPU; use .to("cpu")'
-        )
-    return host.as_ndarray(view)
+def as_array(view: RawView) -> Any:
+    """What a call takes: an array for the launcher to read, or the view itself if it is on a GPU."""
+    return host.as_ndarray(view) if view.storage.device == CPU else view
 
 
 NUMPY, EXPORTERS, RAW_VIEWS = Framework(), Exporters(), RawViews()
 _by_type: dict[type, Framework] = dict.fromkeys(
     (np.ndarray, list, tuple, type(None), Sparse, *NUMBER_INPUTS), NUMPY
-)
+) | {RawView: RAW_VIEWS}
 
 
 @cache

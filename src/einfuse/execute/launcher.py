@@ -19,6 +19,7 @@ from einfuse.codegen.builder import (
     POINTER,
     VOID,
     Builder,
+    Index,
     Module,
     Value,
     Variable,
@@ -59,6 +60,10 @@ class Record(NamedTuple):
     keep: object
 
 
+PREPARED = support.words(0)
+"""The header of a record whose `prepare` makes the whole call."""
+
+
 def make_header(binding: Binding, results: int, spans: Sequence[int]) -> bytes:
     """With an `out`, `spans` has each argument's bounds, and whether `out` may be that very array."""
     executable, sizes, scratch, is_long, threads = binding
@@ -73,11 +78,11 @@ def make_header(binding: Binding, results: int, spans: Sequence[int]) -> bytes:
     return support.words(*fixed, *sizes, *spans)
 
 
-def call_entry(header: Value, addresses: Value, scratch: Value, poll: Value) -> Value:
-    """Emit the call of a header's kernel. Gives its status."""
+def call_entry(header: Value, addresses: Value, scratch: Value, watched: Sequence[Index]) -> Value:
+    """Emit the call of a header's kernel, given the words of its watch or queue. Gives its status."""
     b = header.b
-    watch = b.reserve(WORD * 3)
-    for n, value in enumerate((b.word(0), poll, b.word(0))):
+    watch = b.reserve(WORD * len(watched))
+    for n, value in enumerate(watched):
         (watch + WORD * n).store(value)
     return b.call(
         field(header, _ENTRY),
@@ -90,7 +95,7 @@ def call_entry(header: Value, addresses: Value, scratch: Value, poll: Value) -> 
     )
 
 
-records: dict[bytes, Record] = {}
+records: dict[object, Record] = {}
 exporters: dict[type, bytes] = {}
 """For a type with DLPack's exchange table, the address of its function that lends a DLTensor."""
 spare_scratch: list[object] = [None]
@@ -98,7 +103,7 @@ kernels.on_eviction.append(records.clear)
 pool.on_change.append(records.clear)
 
 
-def remember(key: bytes, record: Record) -> None:
+def remember(key: object, record: Record) -> None:
     if len(records) >= MAX_RECORDS:
         records.clear()
     records[key] = record
@@ -250,7 +255,8 @@ def _emit_launch(module: Module) -> None:
             release(out)
             prepared.value = support.call_object(prepare, operands, out)
         result = prepared.value
-        leave_if(result.equals(0) | result.equals(none(b)), lambda: result)
+        is_prepared = field(header, _ENTRY).equals(0)
+        leave_if(result.equals(0) | result.equals(none(b)) | is_prepared, lambda: result)
         with b.when(~has_out, [block]):
             results = field(header, _RESULTS, I64)
             with b.when(results > 1, [block]):
@@ -318,7 +324,7 @@ def _emit_run(module: Module) -> None:
         thread, is_long = Variable(null(b)), field(header, _IS_LONG, I64).differs(0)
         with b.when(is_long, [thread]):
             thread.value = external(b, "PyEval_SaveThread", POINTER)
-        status = call_entry(header, addresses, data.value, b.symbol("poll"))
+        status = call_entry(header, addresses, data.value, (0, b.symbol("poll"), 0))
         with b.when(is_long):
             external(b, "PyEval_RestoreThread", VOID, thread.value)
         with b.when((size > 0) & (size <= KEPT_SCRATCH_BYTES)):

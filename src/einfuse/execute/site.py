@@ -14,20 +14,23 @@ import numpy as np
 from einfuse import dtypes
 from einfuse.errors import ArgumentError, DTypeError, ShapeError
 from einfuse.execute import constants
-from einfuse.execute.binding import Options, Problem, bind, require_memory
+from einfuse.execute.binding import Options, Problem, bind, overlap_spans, require_memory
+from einfuse.execute.device import Launch, as_device_array, common_device
 from einfuse.execute.frameworks import (
     RAW_VIEWS,
     Framework,
+    as_array,
     common_framework,
     describe_all,
     framework_of,
 )
-from einfuse.execute.launcher import Record, launcher, make_header, remember
-from einfuse.memory import host, layouts
+from einfuse.execute.launcher import PREPARED, Record, launcher, make_header, records, remember
+from einfuse.memory import layouts
+from einfuse.memory.devices import CPU
 from einfuse.memory.view import RawView
 from einfuse.planning.signature import Layout
 from einfuse.program.dimensions import infer_dimensions
-from einfuse.program.graph import Input, Pointwise, Program
+from einfuse.program.graph import Input, Program
 from einfuse.program.terms import Graph, Term
 
 Formula = Callable[[Graph, Input | None], Sequence[Term]]
@@ -38,7 +41,7 @@ active_trace: ContextVar[Any] = ContextVar("active_trace", default=None)
 
 
 class Call(NamedTuple):
-    """Operands that the launcher can read."""
+    """Operands that the launcher can read, or raw views of device memory."""
 
     framework: Framework
     arrays: tuple[Any, ...]
@@ -89,13 +92,43 @@ class Site:
         launch, token = launcher().launch, self.token(framework, known)
         result = launch(token, arrays, out)
         if result is None:
-            problem = self.check(call)
-            if out is None or _is_native(out):
-                result = launch(token, arrays, out, self._record(call, problem))
+            places = [framework_of(x).device(x) for x in (*arrays, out) if x is not None]
+            if any([place != CPU for place in places]):
+                result = self._execute_on_device(call, places)
+            else:
+                problem = self.check(call)
+                if out is None or _is_native(out):
+                    result = launch(token, arrays, out, self._record(call, problem))
             if result is None:
                 assert out is not None
-                _write_through_temporary(problem.program, call)
+                _write_through_temporary(self._program_for(call), call)
         return result
+
+    def _execute_on_device(self, call: Call, places: Sequence[str]) -> Any:
+        framework, token = call.framework, self.token(call.framework, call.constants)
+        given = [*call.arrays, call.out][: len(places)]
+        arrays = [
+            as_device_array(x, framework, place) for x, place in zip(given, places, strict=True)
+        ]
+        described = list(map(_layout, arrays))
+        key = (token, *places, *described)
+        if (record := records.get(key)) is None:
+            device = common_device(self._program_for(call), places, described)
+            problem = self.check(call, device)
+            launch = Launch(framework, problem, self.options, places, device)
+            finish = (
+                _each(list(map(framework.finisher, problem.layouts[len(places) :])))
+                if call.out is None
+                else None
+            )
+            remember(key, record := Record(PREPARED, launch, finish, self))
+        if call.out is None and (native := launcher().key(token, tuple(arrays), None)):
+            remember(native, record._replace(prepare=framework.guarded(record.prepare)))
+        assert record.prepare is not None
+        result = record.prepare(
+            arrays[: len(call.arrays)], None if call.out is None else arrays[-1]
+        )
+        return record.finish(result) if record.finish else result
 
     def token(self, framework: Framework, known: tuple[tuple[int, Input], ...] = ()) -> object:
         """What the launcher knows a call by, beyond what it can see in the arrays."""
@@ -135,10 +168,10 @@ class Site:
         inputs = [Input(layout.dtype, len(layout.shape)) for layout in map(_layout, call.arrays)]
         for position, constant in call.constants:
             inputs[position] = constant
-        out = None if call.out is None else Input(_layout(call.out).dtype, call.out.ndim)
+        out = None if call.out is None else Input(_layout(call.out).dtype, len(call.out.shape))
         return self.program(call.framework.promotion, tuple(inputs), out)
 
-    def check(self, call: Call) -> Problem:
+    def check(self, call: Call, device: str = CPU) -> Problem:
         program, inputs = self._program_for(call), list(map(_layout, call.arrays))
         dimensions = infer_dimensions(program, [layout.shape for layout in inputs])
         if call.out is not None:
@@ -150,7 +183,7 @@ class Site:
         for node in program.results:
             shape, dtype = dimensions.shape(node), program.nodes[node].dtype
             require_memory(
-                prod(shape) * dtype.size, f"the result, of shape {shape} and type {dtype},"
+                prod(shape) * dtype.size, f"the result, of shape {shape} and type {dtype},", device
             )
             results.append(
                 layouts.dense(
@@ -168,7 +201,9 @@ class Site:
                 _each(list(map(framework.finisher, results))),
             )
         binding = bind(problem, self.options, framework.team())
-        header = make_header(binding, len(results), () if call.out is None else _spans(problem))
+        header = make_header(
+            binding, len(results), () if call.out is None else overlap_spans(problem)
+        )
         record = Record(header, framework.guarded(prepare), finish, (self, binding))
         key = launcher().key(self.token(framework, call.constants), call.arrays, call.out)
         assert key is not None
@@ -216,7 +251,7 @@ def results_of(program: Program, outcome: Any) -> tuple[Any, ...]:
 
 def run_on_views(program: Program, views: Sequence[RawView]) -> tuple[RawView, ...]:
     return results_of(
-        program, site_of(program).execute(Call(RAW_VIEWS, tuple(map(host.as_ndarray, views))))
+        program, site_of(program).execute(Call(RAW_VIEWS, tuple(map(as_array, views))))
     )
 
 
@@ -226,33 +261,12 @@ ASSIGN = replace(COPY, differentiates_writes=True)
 
 def _write_through_temporary(program: Program, call: Call) -> None:
     """For an `out` that overlaps an operand, or has the other byte order."""
-    result = host.as_ndarray(site_of(program).execute(Call(RAW_VIEWS, call.arrays)))
+    result = as_array(site_of(program).execute(Call(RAW_VIEWS, call.arrays)))
     if _is_native(call.out):
         COPY.execute(Call(RAW_VIEWS, (result,), call.out))
     else:
         COPY.execute(Call(RAW_VIEWS, (result,), call.out.view(call.out.dtype.newbyteorder())))
         call.out.byteswap(inplace=True)
-
-
-def _spans(problem: Problem) -> list[int]:
-    """For each argument, the bytes that it uses, and whether it may be the very same as `out`."""
-    program, (*inputs, out) = problem.program, problem.layouts
-    root = program.nodes[program.results[0]]
-    # An element that is read only to make the result's element in the same place can be replaced by it.
-    others = {
-        operand
-        for n in program.needed
-        if program.nodes[n] is not root
-        for operand in program.nodes[n].operands
-    }
-    words = []
-    for position, layout in enumerate(inputs):
-        is_replaceable = isinstance(root, Pointwise) and position not in others and layout == out
-        words += [
-            *(layouts.span(layout) if position in program.needed else (1 << 62, -1 << 62)),
-            is_replaceable,
-        ]
-    return [*words, *layouts.span(out), False]
 
 
 def _joined(allocators: Sequence[Callable[..., Any]]) -> Callable[[Any, Any], Any]:

@@ -8,12 +8,13 @@ from itertools import chain
 from math import log2
 from typing import NamedTuple
 
+from einfuse.planning.plan import Requirements
 from einfuse.planning.signature import Layout, Signature, make_signature
 from einfuse.planning.sizes import evaluate
 from einfuse.planning.target import Settings
 from einfuse.program.dimensions import Dimensions
 from einfuse.program.graph import Program
-from einfuse.runtime.kernels import Executable, Recipe
+from einfuse.runtime.kernels import Recipe
 
 SMALL_EXTENT = 16
 """Up to this, knowing an extent makes a kernel several times faster."""
@@ -56,7 +57,7 @@ class Specialiser:
         for planned, variable, recipe in self.variants:
             if planned.axes == dimensions.axes and _is_near(planned, dimensions, variable):
                 signature, values = signature_for(variable)
-                if signature == recipe.signature and self._admits(recipe.executable(), values):
+                if signature == recipe.signature and self._admits(recipe.requirements(), values):
                     return recipe, values
 
         variable = self._variable(dimensions)
@@ -66,12 +67,8 @@ class Specialiser:
         self.variants = [*self.variants[1 - MAX_VARIANTS :], variant]
         return recipe, values
 
-    def _admits(self, executable: Executable, values: Sequence[int]) -> bool:
-        needs, value, limit = (
-            executable.requirements,
-            partial(evaluate, values=values),
-            self.settings.memory_limit,
-        )
+    def _admits(self, needs: Requirements, values: Sequence[int]) -> bool:
+        value, limit = partial(evaluate, values=values), self.settings.memory_limit
         fits = limit is None or needs.offsets(value)[-1] <= limit
         return fits and all(low <= value(size) <= high for size, low, high in needs.ranges)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -14,14 +15,20 @@ from jax.interpreters import ad, batching, mlir
 from einfuse import dtypes
 from einfuse.dtypes import DType
 from einfuse.errors import DeviceError, DTypeError, GradientError, OperandError
-from einfuse.execute.frameworks import FOREIGN_RANK, Framework, as_readable, framework_of
+from einfuse.execute.copies import copied
+from einfuse.execute.device import common_device
+from einfuse.execute.frameworks import EXPORTERS, FOREIGN_RANK, Framework, as_readable, framework_of
 from einfuse.execute.site import Call, Site, results_of, site_of
 from einfuse.frameworks.xla import call_kernel
+from einfuse.memory import layouts
+from einfuse.memory.devices import CPU
+from einfuse.memory.view import RawView
 from einfuse.planning.signature import Layout
 from einfuse.program.batching import batched_program
 from einfuse.program.derivative import backward_program, tangent_program
 from einfuse.program.graph import Input, Program
 from einfuse.program.shapes import infer_shapes
+from einfuse.tensor import Tensor
 
 
 class JaxPromotion(dtypes.Promotion):
@@ -52,7 +59,7 @@ class Jax(Framework):
             return None
         is_traced = any(isinstance(operand, jax.core.Tracer) for operand in operands)
         values = [
-            x if isinstance(x, jax.Array) else as_readable(x, f"operand {n}")
+            x if isinstance(x, jax.Array) else _lent(as_readable(x, f"operand {n}"))
             for n, x in enumerate(operands)
         ]
         values = list(map(_for_tracing, values)) if is_traced else values
@@ -78,8 +85,8 @@ class Jax(Framework):
             )
         if operand.is_deleted():
             raise OperandError(f"{subject} has been deleted or donated")
-        if foreign := [device for device in operand.devices() if device.platform != "cpu"]:
-            raise DeviceError(f"{subject} is on {foreign[0]}, and einfuse computes on the CPU")
+        if _place(operand) != CPU:
+            return EXPORTERS.readable(operand, subject)
         return super().readable(np.asarray(operand), subject)
 
     def writable(self, out: Any) -> Any:
@@ -89,6 +96,24 @@ class Jax(Framework):
         _require_representable(result.dtype)
         cpu = jax.devices("cpu")[0]
         return lambda array: jax.device_put(array, cpu, may_alias=True)
+
+
+def _place(value: Any) -> str:
+    """A sharded array counts as being on its first device."""
+    if not isinstance(value, jax.Array):
+        return CPU
+    device = min(value.devices(), key=lambda device: device.id)
+    if device.platform not in ("cpu", "gpu"):
+        raise DeviceError(f"an operand is on {device}, which is neither a CPU nor a CUDA device")
+    return CPU if device.platform == "cpu" else f"cuda:{device.local_hardware_id}"
+
+
+def _lent(array: Any) -> Any:
+    """JAX takes only dense memory."""
+    if not isinstance(array, RawView):
+        return array
+    is_usable = layouts.is_dense(array.layout) and not array.readonly
+    return jax.dlpack.from_dlpack(Tensor._over(array if is_usable else copied(array)))
 
 
 def _for_tracing(value: Any) -> Any:
@@ -110,8 +135,20 @@ primitive.multiple_results = True
 
 
 def _run_now(*operands: Any, program: Program) -> Sequence[Any]:
+    places = [CPU if isinstance(x, jax.Array) and x.is_deleted() else _place(x) for x in operands]
+    if set(places) != {CPU}:
+        # XLA owns the streams and the allocator, so on a GPU even an eager call goes through it.
+        common_device(program, places, [layouts.dense(dtypes.BOOL, x.shape) for x in operands])
+        with jax.disable_jit(False):
+            results: Sequence[Any] = _jitted(program)(*operands)
+        return results
     arrays = tuple([framework_of(x).readable(x, f"operand {n}") for n, x in enumerate(operands)])
     return results_of(program, site_of(program).execute(Call(FRAMEWORK, arrays)))
+
+
+@lru_cache(maxsize=1024)
+def _jitted(program: Program) -> Any:
+    return jax.jit(partial(primitive.bind, program=program))
 
 
 def _abstract(*operands: Any, program: Program) -> list[Any]:
@@ -170,6 +207,6 @@ primitive.def_abstract_eval(_abstract)
 ad.primitive_jvps[primitive] = _push_forward
 ad.primitive_transposes[primitive] = _transpose
 batching.primitive_batchers[primitive] = _batch
-mlir.register_lowering(
-    primitive, mlir.lower_fun(call_kernel, multiple_results=True), platform="cpu"
-)
+for _platform in ("cpu", "cuda"):
+    _lowering = mlir.lower_fun(partial(call_kernel, platform=_platform), multiple_results=True)
+    mlir.register_lowering(primitive, _lowering, platform=_platform)

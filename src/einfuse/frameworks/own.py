@@ -8,10 +8,11 @@ from typing import Any
 from einfuse import autograd, dtypes
 from einfuse.autograd import Tracked
 from einfuse.execute import constants
-from einfuse.execute.frameworks import FOREIGN_RANK, Exporters, framework_of, on_host
+from einfuse.execute.frameworks import FOREIGN_RANK, Exporters, as_array, framework_of
 from einfuse.execute.site import COPY, Site, check_out_shape
 from einfuse.memory import host
 from einfuse.memory.borrow import borrow
+from einfuse.memory.view import RawView
 from einfuse.planning.signature import Layout
 from einfuse.program.graph import Input
 from einfuse.tensor import Tensor
@@ -34,7 +35,8 @@ class Own(Exporters):
         if isinstance(out, Tensor):
             check_out_shape(out.shape, results[0].shape)
             return out.copy_(results[0])
-        return COPY((results[0]._values_for_numpy(),), out)
+        results[0]._refuse_losing_gradient()
+        return COPY((results[0].detach(),), out)
 
     def is_recording(self) -> bool:
         return autograd.is_recording.get()
@@ -48,7 +50,7 @@ class Own(Exporters):
     def readable(self, operand: Tensor, subject: str) -> Any:
         if (array := operand._array) is None:
             self.describe(operand, subject)
-            array = on_host(operand._view, subject)
+            array = as_array(operand._view)
             operand._array = array if operand._view.storage.is_settled else None
         return array
 
@@ -60,7 +62,7 @@ class Own(Exporters):
 
 
 def _adopt(array: Any) -> Tensor:
-    tensor = Tensor._over(host.adopt(array))
+    tensor = Tensor._over(array if type(array) is RawView else host.adopt(array))
     tensor._array = array
     return tensor
 
@@ -73,7 +75,8 @@ def _track(operand: Any, subject: str, out: Any) -> Tracked:
         return Tracked(operand._view, operand._history(), survives)
     if constants.is_constant(operand):
         return Tracked(host.adopt(constants.constant_array(operand)))
-    return Tracked(borrow(framework_of(operand).readable(operand, subject)))
+    array = framework_of(operand).readable(operand, subject)
+    return Tracked(array if type(array) is RawView else borrow(array))
 
 
 FRAMEWORK = Own()

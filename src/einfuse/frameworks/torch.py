@@ -11,13 +11,16 @@ import torch
 from einfuse.dtypes import DType
 from einfuse.errors import ArgumentError, GradientError, ReadOnlyError
 from einfuse.execute import constants
+from einfuse.execute.copies import copied
 from einfuse.execute.frameworks import FOREIGN_RANK, as_readable
 from einfuse.execute.site import COPY, Site, check_out_shape
 from einfuse.frameworks import torch_graph
 from einfuse.frameworks.torch_graph import is_opaque, is_watched, needs_gradient
 from einfuse.frameworks.torch_kernels import PLAIN_TYPES, TorchKernels, has_its_memory
 from einfuse.memory.borrow import borrow
+from einfuse.memory.view import RawView
 from einfuse.program.indexing import read_axes
+from einfuse.tensor import Tensor
 
 _is_autocasting = torch._C._is_any_autocast_enabled
 
@@ -38,9 +41,10 @@ class Torch(TorchKernels):
                 "out= cannot be used while a gradient is needed, as in torch's own functions"
             )
         values = [_as_tensor(operand, f"operand {n}") for n, operand in enumerate(operands)]
-        if site.autocasts and out is None and torch.is_autocast_enabled("cpu"):
+        place = "cuda" if any([tensor.is_cuda for tensor in tensors]) else "cpu"
+        if site.autocasts and out is None and torch.is_autocast_enabled(place):
             values = [
-                x if constants.is_constant(x) else _autocast(v)
+                x if constants.is_constant(x) else _autocast(v, place)
                 for x, v in zip(operands, values, strict=True)
             ]
             operands, values = values, [_as_tensor(value, "") for value in values]
@@ -55,7 +59,7 @@ class Torch(TorchKernels):
         return (
             out.copy_(results[0])
             if isinstance(out, torch.Tensor)
-            else COPY((np.asarray(self.readable(results[0], "the result")),), out)
+            else COPY((Tensor._over(borrow(self.readable(results[0], "the result"))),), out)
         )
 
     def is_recording(self) -> bool:
@@ -98,7 +102,7 @@ class Torch(TorchKernels):
 
     def guarded(self, prepare: Callable[[Any, Any], Any] | None) -> Callable[[Any, Any], Any]:
         if prepare is not None:
-            return lambda operands, _: prepare() if _are_plain(operands) else None  # type: ignore[call-arg]
+            return lambda operands, out: prepare(operands, out) if _are_plain(operands) else None
         return _prepare_out
 
 
@@ -135,6 +139,9 @@ def _as_tensor(operand: Any, subject: str) -> torch.Tensor:
     if isinstance(operand, torch.Tensor):
         return operand
     array = as_readable(operand, subject)
+    if isinstance(array, RawView):
+        copy_there: torch.Tensor = Tensor._over(copied(array)).torch()
+        return copy_there
     dtype = getattr(torch, borrow(array).dtype.name)
     if array.size and not any(array.strides):
         return torch.full((), array.flat[0].item(), dtype=dtype, device="cpu").expand(array.shape)
@@ -146,9 +153,9 @@ def _as_tensor(operand: Any, subject: str) -> torch.Tensor:
     )
 
 
-def _autocast(tensor: torch.Tensor) -> torch.Tensor:
+def _autocast(tensor: torch.Tensor, place: str) -> torch.Tensor:
     is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(torch.get_autocast_dtype("cpu")) if is_eligible else tensor
+    return tensor.to(torch.get_autocast_dtype(place)) if is_eligible else tensor
 
 
 def _in_order(result: torch.Tensor, order: str) -> torch.Tensor:

@@ -50,7 +50,7 @@ def run(program: Program, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return run_kernel(program, tensors)
 
 
-@torch.library.custom_op("einfuse::run", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("einfuse::run", mutates_args=(), device_types=("cpu", "cuda"))
 def operator(program: str, operands: Sequence[Tensor]) -> list[Tensor]:
     return list(run_kernel(from_text(program), operands))
 
@@ -59,8 +59,9 @@ def operator(program: str, operands: Sequence[Tensor]) -> list[Tensor]:
 def _(program: str, operands: Sequence[Tensor]) -> list[Tensor]:
     parsed = from_text(program)
     shapes = infer_shapes(parsed, [tuple(operand.shape) for operand in operands])
+    leader = max(operands, key=lambda operand: operand.is_cuda)
     return [
-        operands[0].new_empty(shapes[n], dtype=getattr(torch, parsed.nodes[n].dtype.name))
+        leader.new_empty(shapes[n], dtype=getattr(torch, parsed.nodes[n].dtype.name))
         for n in parsed.results
     ]
 

@@ -19,6 +19,9 @@ from einfuse.execute.frameworks import Framework
 from einfuse.execute.site import Call, results_of, site_of
 from einfuse.memory import dlpack, layouts, ndarray
 from einfuse.memory.allocator import RECYCLED_FROM_BYTES
+from einfuse.memory.devices import CPU
+from einfuse.memory.streams import Stream
+from einfuse.memory.torch import current_stream
 from einfuse.planning.signature import Layout
 from einfuse.program.graph import Input, Program
 from einfuse.program.notation import MAX_RANK
@@ -110,8 +113,10 @@ class TorchKernels(Framework):
         return self._promotions[torch.get_default_dtype()]
 
     def describe(self, operand: torch.Tensor, subject: str) -> Input:
-        if not operand.is_cpu:
-            raise DeviceError(f"{subject} is on {operand.device}, and einfuse computes on the CPU")
+        if not operand.is_cpu and (not operand.is_cuda or torch.version.hip):
+            raise DeviceError(
+                f"{subject} is on {operand.device}, which is neither a CPU nor a CUDA device"
+            )
         if operand.layout != torch.strided or operand.is_nested:
             raise OperandError(f"{subject} is not a dense tensor; call .to_dense() on it")
         if operand.ndim > MAX_RANK:
@@ -133,6 +138,23 @@ class TorchKernels(Framework):
         dtype = our_type(array.dtype, "the tensor")
         return Layout(dtype, tuple(array.shape), tuple([n * dtype.size for n in array.stride()]))
 
+    def device(self, array: torch.Tensor) -> str:
+        return str(array.device) if array.is_cuda else CPU
+
+    def stream(self, index: int) -> Stream:
+        return current_stream(index)
+
+    def address(self, array: torch.Tensor, stream: Any) -> int:
+        # It may have been allocated on another stream, which would reuse it without waiting.
+        array.record_stream(stream.keeper)
+        return array.data_ptr()
+
+    def device_allocator(self, result: Layout) -> Callable[[Any], torch.Tensor]:
+        shape, strides, dtype = _in_torchs_terms(result)
+        return lambda stream: torch.empty_strided(
+            shape, strides, dtype=dtype, device=stream.keeper.device
+        )
+
     def team(self) -> int | None:
         # An OpenMP runtime hangs in a forked child, and restarts threads if its team changes size.
         is_usable = (
@@ -141,11 +163,7 @@ class TorchKernels(Framework):
         return _openmp_team() if is_usable else None
 
     def allocator(self, result: Layout) -> Callable[..., torch.Tensor]:
-        shape, dtype = result.shape, getattr(torch, result.dtype.name)
-        strides, empty = (
-            tuple(stride // result.dtype.size for stride in result.strides),
-            torch.empty_strided,
-        )
+        (shape, strides, dtype), empty = _in_torchs_terms(result), torch.empty_strided
         if (size := prod(shape) * result.dtype.size) < RECYCLED_FROM_BYTES:
             return lambda *_: empty(shape, strides, dtype=dtype, device=_CPU)
         # torch would map a block this large afresh each time, and fault it in page by page.
@@ -159,6 +177,11 @@ class TorchKernels(Framework):
 
     def finisher(self, result: Layout) -> None:
         return None
+
+
+def _in_torchs_terms(layout: Layout) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype]:
+    strides = tuple(stride // layout.dtype.size for stride in layout.strides)
+    return layout.shape, strides, getattr(torch, layout.dtype.name)
 
 
 KERNELS = TorchKernels()

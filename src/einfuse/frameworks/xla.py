@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from einfuse import dtypes
-from einfuse.codegen.builder import I32, I64, POINTER, VOID, Builder, Module, Value
-from einfuse.codegen.kernel import DONE
+from einfuse.codegen.builder import I32, I64, POINTER, VOID, Builder, Index, Module, Value
+from einfuse.codegen.kernel import BAD_INDEX, DONE
 from einfuse.execute.binding import Binding, Options, Problem, bind
 from einfuse.execute.launcher import call_entry, make_header
 from einfuse.memory import layouts
@@ -20,31 +20,33 @@ from einfuse.planning.target import CACHE_LINE
 from einfuse.program.dimensions import infer_dimensions
 from einfuse.program.graph import Program
 from einfuse.runtime import support
+from einfuse.runtime.cuda.device import Device, get_device
 from einfuse.runtime.support import WORD, address_of, c_int, external, field, null
 
 TARGET = "einfuse_run"
 
 # Words of the structures in xla/ffi/api/c_api.h.
-_EXTENSION, _API = 1, 2
+_EXTENSION, _API, _CONTEXT = 1, 2, 3
 _ARGUMENTS, _RESULTS, _ATTRIBUTES = 5, 10, 15
 _LIST_SIZE, _LIST_ITEMS, _ATTRIBUTE_ITEMS = 2, 4, 5
 _BUFFER_DATA, _SCALAR_VALUE = 3, 1
 _EXTENSION_TYPE, _EXTENSION_METADATA = 1, 3
-_API_ERROR_CREATE = 6
-_METADATA_EXTENSION, _OUT_OF_RANGE, _OUT_OF_MEMORY = 1, 11, 8
+_API_ERROR_CREATE, _API_STREAM_GET = 6, 10
+_METADATA_EXTENSION, _OUT_OF_RANGE, _OUT_OF_MEMORY, _INTERNAL = 1, 11, 8, 13
 _API_VERSION = (0, 3)
 
 _pinned: dict[bytes, tuple[int, Binding]] = {}
 """XLA never says when it is done with a kernel, so each header and its code stay loaded."""
 
 
-def call_kernel(*operands: Any, program: Program) -> Sequence[Any]:
+def call_kernel(*operands: Any, program: Program, platform: str) -> Sequence[Any]:
     """Trace the call of a Program's kernel. XLA provides the scratch, as one more result."""
-    _register()
+    options = Options() if platform == "cpu" else Options().on(_device().target)
+    handler(platform)
     dimensions = infer_dimensions(program, [operand.shape for operand in operands])
     inputs = [layouts.dense(dtypes.parse(operand.dtype), operand.shape) for operand in operands]
     results = [layouts.dense(program.nodes[n].dtype, dimensions.shape(n)) for n in program.results]
-    binding = bind(Problem(program, dimensions, inputs + results), Options())
+    binding = bind(Problem(program, dimensions, inputs + results), options)
     header = make_header(binding, len(results), ())
     if header not in _pinned:
         _pinned[header] = support.permanent(header), binding
@@ -60,22 +62,32 @@ def call_kernel(*operands: Any, program: Program) -> Sequence[Any]:
     return found[:-1]
 
 
+def _device() -> Device:
+    """XLA does not say yet where the code will run, but takes all its GPUs to be alike."""
+    return get_device(jax.local_devices()[0].local_hardware_id or 0)
+
+
 @cache
-def _register() -> None:
+def handler(platform: str) -> int:
+    """The address of the function that XLA calls, which this also registers."""
     module = Module()
     with module.function("ignore", VOID, [POINTER], internal=True):
         pass
     with module.function("handle", POINTER, [POINTER]) as b:
         _answer_metadata(b)
-        _emit_call(b)
+        _emit_call(b, on_gpu=platform != "cpu")
     messages = {
         "bad_index": b"einfuse: an index is out of range",
+        "earlier_index": b"einfuse: an index was out of range in an earlier call on the GPU",
+        "no_launch": b"einfuse: the CUDA driver or cuBLAS refused a launch",
         "no_memory": b"einfuse: out of memory",
     }
-    code = support.load_routines(
-        module, {name: support.permanent(text) for name, text in messages.items()}
-    )
-    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(code.address("handle")), platform="cpu")
+    provided = {name: support.permanent(text) for name, text in messages.items()}
+    provided |= {} if platform == "cpu" else {"fault": _device().fault}
+    address = support.load_routines(module, provided).address("handle")
+    name = "cpu" if platform == "cpu" else "CUDA"
+    jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(address), platform=name)
+    return address
 
 
 def _answer_metadata(b: Builder) -> None:
@@ -93,7 +105,7 @@ def _answer_metadata(b: Builder) -> None:
         b.give(null(b))
 
 
-def _emit_call(b: Builder) -> None:
+def _emit_call(b: Builder, *, on_gpu: bool) -> None:
     (frame,) = b.arguments
 
     def fail_if(condition: Value, message: str, code: int) -> None:
@@ -105,6 +117,10 @@ def _emit_call(b: Builder) -> None:
                 (request + WORD * n).store(value)
             b.give(b.call(field(field(frame, _API), _API_ERROR_CREATE), POINTER, request))
 
+    watch: Sequence[Index] = (0, b.symbol("ignore"), 0)
+    if on_gpu:
+        # XLA has made its context current.
+        watch = (_stream(b), 0, address_of(b, "fault"))
     inputs, outputs = (field(frame, start + _LIST_SIZE, I64) for start in (_ARGUMENTS, _RESULTS))
     pointers = external(b, "malloc", POINTER, (inputs + outputs) * WORD)
     fail_if(pointers.equals(0), "no_memory", _OUT_OF_MEMORY)
@@ -119,9 +135,21 @@ def _emit_call(b: Builder) -> None:
     scratch = field(pointers, inputs + outputs - 1)
     scratch += -scratch.cast("ptrtoint", I64) & (CACHE_LINE - 1)
     attribute = field(field(frame, _ATTRIBUTES + _ATTRIBUTE_ITEMS), 0)
-    status = call_entry(
-        field(attribute, _SCALAR_VALUE).load(POINTER), pointers, scratch, b.symbol("ignore")
-    )
+    status = call_entry(field(attribute, _SCALAR_VALUE).load(POINTER), pointers, scratch, watch)
     external(b, "free", VOID, pointers)
-    fail_if(status.differs(DONE), "bad_index", _OUT_OF_RANGE)
+    if on_gpu:
+        with b.when(status.equals(BAD_INDEX)):
+            address_of(b, "fault").store(0)
+    fail_if(status.equals(BAD_INDEX), "earlier_index" if on_gpu else "bad_index", _OUT_OF_RANGE)
+    fail_if(status.differs(DONE), "no_launch", _INTERNAL)
     b.give(null(b))
+
+
+def _stream(b: Builder) -> Value:
+    (frame,), request = b.arguments, b.reserve(4 * WORD)
+    for n, value in enumerate((b.word(4 * WORD), null(b), field(frame, _CONTEXT), null(b))):
+        (request + WORD * n).store(value)
+    error = b.call(field(field(frame, _API), _API_STREAM_GET), POINTER, request)
+    with b.when(error.differs(0)):
+        b.give(error)
+    return field(request, 3)

@@ -60,7 +60,9 @@ def grad(output: Tensor, inputs: Tensor | Sequence[Tensor]) -> Any:
         raise GradientError(f"input {origins.index(None)} is a constant, which has no gradient")
     found = autograd.gradients(*output._seed(None), [origin for origin in origins if origin])
     results = [
-        Tensor._of(found[origin]) if origin in found else zeros(tensor.shape, tensor.dtype)
+        Tensor._of(found[origin])
+        if origin in found
+        else zeros(tensor.shape, tensor.dtype, tensor.device)
         for tensor, origin in zip(tensors, origins, strict=True)
     ]
     return results[0] if isinstance(inputs, Tensor) else results

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from einfuse import formulas
+from einfuse.creation import asarray
 from einfuse.dynamo import opaque
 from einfuse.errors import ArgumentError, GradientError, ShapeError
 from einfuse.execute.constants import Sparse
 from einfuse.execute.frameworks import NUMPY, framework_of
-from einfuse.memory import host
-from einfuse.memory.borrow import borrow
 from einfuse.program.indexing import read_axes, read_integers
 from einfuse.tracing.extents import shape_operands
 
@@ -89,7 +88,7 @@ def sparse(coefficients: Any) -> Sparse:
         raise GradientError(
             "a sparse constant can have no gradient; detach() the coefficients first"
         )
-    return Sparse(NUMPY.readable(host.as_ndarray(borrow(coefficients)), "the coefficients"))
+    return Sparse(NUMPY.readable(asarray(coefficients).detach()._values(), "the coefficients"))
 
 
 def _invert(matrices: Any, parts: tuple[int, ...]) -> Any:

@@ -18,6 +18,7 @@ Borrower = Callable[[Any, bool | None], RawView]
 
 _LIBRARIES = {
     ("torch", "Tensor"): "einfuse.memory.torch",
+    ("cupy", "ndarray"): "einfuse.memory.cupy",
     ("pyarrow.lib", "_Tabular"): "einfuse.memory.arrow",
     ("pyarrow.lib", "Array"): "einfuse.memory.arrow",
     ("pyarrow.lib", "ChunkedArray"): "einfuse.memory.arrow",

@@ -10,16 +10,19 @@ import numpy as np
 from einfuse import dtypes
 from einfuse.errors import ElementError, ExchangeError
 from einfuse.memory import layouts
+from einfuse.memory.device import hand_over, home
 from einfuse.memory.devices import CPU
 from einfuse.memory.storage import Storage
+from einfuse.memory.streams import Stream
 from einfuse.memory.view import RawView, checked_size
 from einfuse.program.indexing import read_integers, read_shape
-from einfuse.runtime import cuda
+from einfuse.runtime.cuda import driver
+from einfuse.runtime.cuda.device import locate
 
 VERSION = 3
 
 
-def borrow(owner: object, interface: Mapping[str, Any]) -> RawView:
+def borrow(owner: object, interface: Mapping[str, Any], stream: Stream | None = None) -> RawView:
     try:
         (address, readonly), version = interface["data"], interface["version"]
         shape, described = read_shape(interface["shape"]), np.dtype(interface["typestr"])
@@ -38,8 +41,11 @@ def borrow(owner: object, interface: Mapping[str, Any]) -> RawView:
         layout = layout._replace(strides=read_integers(interface["strides"], "strides"))
     if len(layout.strides) != len(shape):
         raise ExchangeError(f"there are {len(layout.strides)} strides for the shape {shape}")
-    size, device = checked_size(address or 0, layout), f"cuda:{cuda.device_of(address)}"
-    storage = Storage(address or 0, size, (owner, interface), device, interface.get("stream"))
+    size = checked_size(address or 0, layout)
+    if stream is None:
+        index = locate(address)[1] if address and driver.is_installed() else None
+        stream = Stream.of(index or 0, interface.get("stream"))
+    storage = Storage(address or 0, size, (owner, interface), f"cuda:{stream.index}", stream)
     return RawView(storage, 0, *layout, bool(readonly))
 
 
@@ -49,11 +55,14 @@ def describe(view: RawView) -> dict[str, Any]:
         raise AttributeError("a tensor on the CPU has no __cuda_array_interface__")
     if view.dtype.is_foreign_to_numpy:
         raise AttributeError(f"__cuda_array_interface__ cannot describe {view.dtype}; use DLPack")
+    handle = home(view.storage).current().handle
+    hand_over(view.storage, handle)
+    view.storage.pin()
     return {
         "version": VERSION,
         "shape": view.shape,
         "typestr": view.dtype.numpy.str,
         "data": (0 if 0 in view.shape else view.address, view.readonly),
         "strides": None if layouts.is_dense(view.layout) else view.strides,
-        "stream": view.storage.stream,
+        "stream": handle,
     }

@@ -15,10 +15,11 @@ from einfuse.errors import CopyError, ElementError, ExchangeError
 from einfuse.memory import layouts
 from einfuse.memory.devices import CPU, from_dlpack_device
 from einfuse.memory.storage import Release, Storage
+from einfuse.memory.streams import Stream
 from einfuse.memory.view import RawView, checked_size
 from einfuse.planning.signature import Layout
 from einfuse.program.notation import MAX_RANK
-from einfuse.runtime import cuda
+from einfuse.runtime.cuda.device import LEGACY_STREAM
 from einfuse.runtime.support import WORD, capsule_pointer, permanent, python_function
 
 VERSION = (1, 3)
@@ -65,7 +66,7 @@ def speaks_dlpack(candidate: object) -> bool:
 
 def borrow(producer: Any, copy: bool | None) -> RawView:
     if is_capsule(producer):
-        return consume(producer, None)
+        return consume(producer)
     return (
         _ask(producer, copy) if hasattr(producer, "__dlpack__") else _borrow_through_table(producer)
     )
@@ -78,7 +79,7 @@ def _ask(producer: Any, copy: bool | None) -> RawView:
         )
     on_host = from_dlpack_device(*producer.__dlpack_device__()) == CPU
     # Always named, because some producers do not synchronise by default.
-    stream = None if on_host else cuda.LEGACY_STREAM
+    stream = None if on_host else LEGACY_STREAM
     sharing = {"copy": False} if copy is False else {}
     try:
         try:
@@ -91,13 +92,13 @@ def _ask(producer: Any, copy: bool | None) -> RawView:
         ) from error
     if not is_capsule(capsule):
         raise ExchangeError(f"__dlpack__ gave a {type(capsule).__name__}, not a capsule")
-    view = consume(capsule, stream)
+    view = consume(capsule)
     if copy is False and view.storage.is_ours:
         raise CopyError(f"this {type(producer).__name__} made a copy, and copy=False forbids that")
     return view
 
 
-def consume(capsule: object, stream: int | None) -> RawView:
+def consume(capsule: object) -> RawView:
     """Take over a capsule's tensor. One that is refused is left as it was, to clean up after itself."""
     with _consuming:
         name = _capsule_name(capsule)
@@ -110,10 +111,10 @@ def consume(capsule: object, stream: int | None) -> RawView:
             )
         managed = capsule_pointer(capsule, name)
         if name == VERSIONED_NAME:
-            view, deleter = _read_versioned(managed, stream)
+            view, deleter = _read_versioned(managed)
         else:
             deleter = legacy_deleter(managed)
-            view = _read_tensor(managed, stream, readonly=not _is_torchs(deleter))
+            view = _read_tensor(managed, readonly=not _is_torchs(deleter))
         _rename(capsule, _USED_NAMES[name])
         view.storage.owner = Release(_Deleter(deleter), managed) if deleter else capsule
         return view
@@ -147,7 +148,7 @@ def _borrow_through_table(producer: object) -> RawView:
     deleter = _unpack(VERSIONED_HEAD, result.value)[3]
     release = Release(_Deleter(deleter), result.value) if deleter else producer
     try:
-        view, _ = _read_versioned(result.value, None)
+        view, _ = _read_versioned(result.value)
         view.storage.owner = release
     finally:
         # So that a refusal's traceback does not keep the lender alive.
@@ -157,7 +158,7 @@ def _borrow_through_table(producer: object) -> RawView:
         ask = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_void_p)
         device = _unpack(TENSOR, result.value + VERSIONED_HEAD.size)[1:3]
         ask(table_function(type(producer), _STREAM_SLOT))(*device, ctypes.byref(result))
-        view.storage.stream = result.value or cuda.LEGACY_STREAM
+        view.storage.stream = Stream.of(device[1], result.value)
     return view
 
 
@@ -165,17 +166,17 @@ def _unpack(structure: struct.Struct, address: int) -> tuple[Any, ...]:
     return structure.unpack(ctypes.string_at(address, structure.size))
 
 
-def _read_versioned(managed: int, stream: int | None) -> tuple[RawView, int]:
+def _read_versioned(managed: int) -> tuple[RawView, int]:
     major, minor, _, deleter, flags = _unpack(VERSIONED_HEAD, managed)
     if major != VERSION[0]:
         raise ExchangeError(f"the tensor is of DLPack version {major}.{minor}; einfuse reads 1.x")
-    view = _read_tensor(managed + VERSIONED_HEAD.size, stream, readonly=bool(flags & READ_ONLY))
+    view = _read_tensor(managed + VERSIONED_HEAD.size, readonly=bool(flags & READ_ONLY))
     if flags & IS_COPIED:
         view.storage.claim()
     return view, deleter
 
 
-def _read_tensor(address: int, stream: int | None, *, readonly: bool) -> RawView:
+def _read_tensor(address: int, *, readonly: bool) -> RawView:
     data, kind, index, rank, code, bits, lanes, shape, strides, offset = _unpack(TENSOR, address)
     device = from_dlpack_device(kind, index)
     if lanes != 1 or (code, bits) not in _TYPES:
@@ -193,5 +194,5 @@ def _read_tensor(address: int, stream: int | None, *, readonly: bool) -> RawView
             dtype, layout.shape, tuple([n * dtype.size for n in _unpack(axes, strides)])
         )
     start = data and data + offset
-    storage = Storage(start, checked_size(start, layout), None, device, stream)
+    storage = Storage(start, checked_size(start, layout), None, device)
     return RawView(storage, 0, *layout, readonly)

@@ -93,6 +93,11 @@ def as_ndarray(view: RawView) -> NDArray[Any]:
         raise DeviceError(
             f'the host cannot read or write memory on {view.storage.device}; copy it with .to("cpu")'
         )
+    return outline(view)
+
+
+def outline(view: RawView) -> NDArray[Any]:
+    """An array at the view's address, which must not be read if that is on a GPU."""
     # NumPy would take a null address as a request to allocate.
     address = (view.address or 1).to_bytes(8, sys.byteorder)
     description = address + words(not view.readonly, len(view.shape), *view.shape, *view.strides)

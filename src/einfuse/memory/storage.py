@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet, ref
 
 from einfuse.errors import ExchangeError
 from einfuse.memory.devices import CPU
+
+if TYPE_CHECKING:
+    from einfuse.memory.streams import Stream
 
 _live: dict[ref[Storage], int] = {}
 """The size of each storage; negative if it is ours. Entries remove themselves, in one atomic step."""
@@ -27,12 +30,22 @@ class Storage:
     witness: Any = None
     """A torch tensor that shares its version counter with those that are over this memory."""
 
+    is_in_use = False
+    """On a GPU, whether it has been made ready for our kernels."""
+    hold: Release | None = None
+    """Keeps its owner until those have finished."""
+
     def __init__(
-        self, address: int, size: int, owner: object, device: str = CPU, stream: int | None = None
+        self,
+        address: int,
+        size: int,
+        owner: object,
+        device: str = CPU,
+        stream: Stream | None = None,
     ) -> None:
         self.address, self.owner, self.device = address, owner, device
         self.stream = stream
-        """On a device, the stream whose work must finish before the memory is read."""
+        """On a GPU, its home stream, if that is not the legacy one."""
         _live[ref(self, _forget)] = size
 
     def claim(self) -> None:
@@ -70,6 +83,10 @@ class Storage:
     def sees_writes(self) -> bool:
         """Whether `version` is sure to change with the values."""
         return not self.is_lent and (self.witness is not None or self.is_ours)
+
+    def outlives_work(self) -> bool:
+        """Ask its lender not to reuse it while its home stream has work, and say whether it can be asked."""
+        return False
 
     def pin(self) -> None:
         """Get ready for its address to be handed to someone else."""

@@ -11,15 +11,37 @@ from einfuse.errors import CopyError, ElementError, ExchangeError
 from einfuse.memory import dlpack, layouts
 from einfuse.memory.devices import CPU
 from einfuse.memory.storage import Storage
+from einfuse.memory.streams import Stream
 from einfuse.memory.view import RawView
 from einfuse.planning.signature import Layout
-from einfuse.runtime import cuda
 from einfuse.runtime.support import capsule_pointer
 
 TYPES = {
     getattr(torch, name): dtype for name, dtype in dtypes.STORABLE.items() if hasattr(torch, name)
 }
 _new_view = tuple.__new__
+
+
+class TorchStream(Stream):
+    keeper: torch.cuda.Stream
+    is_librarys = True
+
+    def current(self) -> Stream:
+        return current_stream(self.index)
+
+    def allocate(self, size: int) -> tuple[int, object]:
+        block = torch.empty_strided((size,), (1,), dtype=torch.uint8, device=self.keeper.device)
+        return block.data_ptr(), block
+
+
+def current_stream(index: int) -> Stream:
+    return _stream(index, torch._C._cuda_getCurrentRawStream(index))
+
+
+@lru_cache(maxsize=256)
+def _stream(index: int, handle: int) -> Stream:
+    """The public way to ask takes microseconds."""
+    return TorchStream.of(index, handle, torch.cuda.current_stream(index))
 
 
 class TorchStorage(Storage):
@@ -39,6 +61,11 @@ class TorchStorage(Storage):
     @property
     def witness(self) -> torch.Tensor | None:
         return None if self.owner.is_inference() else self.owner
+
+    def outlives_work(self) -> bool:
+        assert isinstance(self.stream, TorchStream)
+        self.owner.record_stream(self.stream.keeper)
+        return True
 
     def pin(self) -> None:
         super().pin()
@@ -101,7 +128,7 @@ def _on_device(alias: torch.Tensor, reach: int) -> TorchStorage:
         raise ExchangeError(
             f"the tensor is on {alias.device}, which is neither a CPU nor a CUDA device"
         )
-    stream = torch.cuda.current_stream(alias.device).cuda_stream or cuda.LEGACY_STREAM
+    stream = current_stream(alias.device.index)
     return TorchStorage(alias.data_ptr(), reach, alias, str(alias.device), stream)
 
 

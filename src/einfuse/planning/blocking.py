@@ -140,7 +140,7 @@ class _Search:
 
 def choose_blocks(draft: Draft, settings: Settings) -> Blocking | None:
     """A good blocking, or None if there is none that is accurate and fits in cache."""
-    search = _Search(draft, _loop_order(draft), settings)
+    search = _Search(draft, loop_order(draft), settings)
     search.descend()
     return search.best
 
@@ -154,7 +154,7 @@ def refine(blocking: Blocking, settings: Settings) -> Blocking:
     search.best = blocking
     search.refine()
     # Where both sides of a product are packed, either can be the one that is packed less often.
-    if (order := _loop_order(draft, hoist_largest=False)) != blocking.order:
+    if (order := loop_order(draft, hoist_largest=False)) != blocking.order:
         other = _Search(draft, order, settings)
         other.descend()
         if other.best and other.best.estimate.cycles < 1.1 * search.best.estimate.cycles:
@@ -163,7 +163,7 @@ def refine(blocking: Blocking, settings: Settings) -> Blocking:
     return search.best
 
 
-def _loop_order(draft: Draft, *, hoist_largest: bool = True) -> Labels:
+def loop_order(draft: Draft, *, hoist_largest: bool = True) -> Labels:
     """The labels that can be blocked, nested so that the most work is hoisted."""
     group, actions = draft.group, draft.actions
     sizes = group.space.sizes

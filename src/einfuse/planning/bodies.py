@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from einfuse.dtypes import DType
 from einfuse.planning.sizes import Size
@@ -53,10 +54,36 @@ class Lookup:
     label: Label
     scatters: bool
     """Whether that side is the result, which is then zeros with each element added to it."""
+    limit: Size
+    """The extent of `label`."""
 
     @property
     def core(self) -> Labels:
         return (self.label,)
+
+
+@dataclass(frozen=True)
+class Tally:
+    """One pass of a scatter that adds in fixed point, so that the order of its terms cannot matter.
+
+    Along `word`, each element of the table has integers: an exponent, and the digits of a sum.
+    """
+
+    phase: Literal["measure", "add", "settle"]
+    """To find each element's largest term; to add the terms; or to turn the sums into numbers."""
+    lookup: Lookup
+    word: Label
+    terms: Size
+    """The most that one element can be given."""
+
+    @property
+    def core(self) -> Labels:
+        return (self.word,) if self.phase == "settle" else (self.lookup.label, self.word)
+
+    @staticmethod
+    def words(dtype: DType) -> int:
+        """For one part of a number."""
+        return 1 + dtype.arithmetic.real.size // 4 if dtype.is_inexact else 1
 
 
 @dataclass(frozen=True)
@@ -72,7 +99,7 @@ class Elimination:
         return tuple(label for label in (*self.matrix, *self.table) if label is not None)
 
 
-Special = Sparse | Lookup | Elimination
+Special = Sparse | Lookup | Tally | Elimination
 Body = Constant | Apply | Special | None
 """None is the plain product."""
 
@@ -94,6 +121,8 @@ def body_cycles(body: Body, dtype: DType, factors: int) -> float:
             return scale * body.terms * max(factors, 1) * 0.6 + len(body.rows)
         case Lookup():
             return 2
+        case Tally():
+            return 12 * dtype.parts
         case Elimination():
             return scale * (4 * body.size**3 + 20 * body.size)
     return scale * sum((OPERATIONS[node.operation].cycles for node in applications(body)), 0.25)

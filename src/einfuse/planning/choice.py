@@ -7,9 +7,10 @@ from typing import NamedTuple
 from einfuse.planning.blocking import Blocking, choose_blocks, refine
 from einfuse.planning.bodies import body_cycles
 from einfuse.planning.draft import Draft, Group
+from einfuse.planning.gpu import gpu_blockings
 from einfuse.planning.schedules import SCHEDULES
 from einfuse.planning.steps import Space, Step
-from einfuse.planning.target import Settings
+from einfuse.planning.target import Gpu, Settings
 from einfuse.planning.traffic import least_cycles
 
 DRAFTS_TRIED, DRAFTS_REFINED = 4, 2
@@ -41,6 +42,12 @@ def choose_stage(group: Group, settings: Settings, to_beat: float) -> Choice:
 
     def cycles(blocking: Blocking) -> float:
         return blocking.estimate.cycles * handicap(blocking.draft)
+
+    if isinstance(settings.target, Gpu):
+        options = [
+            Choice(cycles(blocking), (blocking,)) for blocking in gpu_blockings(group, settings)
+        ]
+        return min([Choice(to_beat, ()), *options], key=lambda choice: choice.cycles)
 
     drafts: dict[object, tuple[float, Draft]] = {}
     for propose in SCHEDULES.values():

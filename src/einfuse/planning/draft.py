@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
+from typing import ClassVar
 
 from einfuse.dtypes import DType
 from einfuse.planning import places
@@ -83,7 +84,7 @@ class Group:
         reuse = self.space.volume(step.labels) // elements
         if place.view is None or reuse < CONVERTING_REUSE:
             return None
-        converted = place.dtype != _read_as(place, step)
+        converted = place.dtype != read_as(place, step)
         distant = elements * place.dtype.size > self.target.l1_bytes and reuse >= PACKING_REUSE
         if vector[0] in place.labels:
             interleaved = place.view.unit != place.dtype.real.size
@@ -112,6 +113,9 @@ class Draft:
     made: dict[Value, Place] = field(default_factory=dict)
     packed: dict[tuple[Value, Labels, DType], Place] = field(default_factory=dict)
 
+    splits_complex: ClassVar[bool] = True
+    """Whether an intermediate in memory has its real parts apart from its imaginary ones."""
+
     def copy(self) -> Draft:
         state = list(self.actions), dict(self.exports), dict(self.made), dict(self.packed)
         return Draft(self.schedule, self.group, *state)
@@ -136,7 +140,7 @@ class Draft:
 
     def _pack(self, value: Value, place: Place, step: Step, run: Labels, lanes: int) -> Place:
         """A copy of each block in scratch, with `run` innermost."""
-        key = value, run, _read_as(place, step)
+        key = value, run, read_as(place, step)
         if key not in self.packed:
             self.packed[key] = places.in_scratch(key[2], place.labels, run, lanes)
             self.actions.append(Action(key[2], (self.packed[key], place)))
@@ -179,7 +183,7 @@ class Draft:
                 place = places.in_scratch(whole.dtype.arithmetic, whole.labels, run, lanes)
             if group.exports(step):
                 place = self.exports[whole] = places.shared(
-                    place, group.space, apart=not whole.in_memory
+                    place, group.space, apart=self.splits_complex and not whole.in_memory
                 )
             self.made[whole] = place
         return self.locate(value)
@@ -224,7 +228,7 @@ class Draft:
         return sum(sides[0].values()), sum(sides[1].values())
 
 
-def _read_as(place: Place, step: Step) -> DType:
+def read_as(place: Place, step: Step) -> DType:
     """A product casts all its factors to one type. An expression casts them as it goes."""
     return (
         step.dtype if step.body is None or isinstance(step.body, Sparse) else place.dtype

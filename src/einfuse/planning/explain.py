@@ -4,20 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import count
+from math import prod
 
-from einfuse.planning.plan import Item, Nest, Operation, Plan, Repeat, Stage
+from einfuse.planning.plan import Barrier, Gemm, Item, Nest, Operation, Plan, Repeat, Stage
 from einfuse.planning.sizes import expected
+from einfuse.planning.target import Gpu
 
 
 def explain(plan: Plan) -> str:
     """The order of the steps, how they are fused and scheduled, and what they cost."""
     needs = plan.requirements
     shared = needs.offsets(expected)[-2]
-    lines = [
-        f"target {plan.target.name}, up to {needs.threads} threads",
-        f"{plan.flops:,} flops, {plan.bytes_moved:,} bytes read and written",
-        f"scratch: {shared:,} bytes shared, {needs.local_bytes:,} bytes a thread",
-    ]
+    target, scratch = f"target {plan.target.name}", f"scratch: {shared:,} bytes"
+    if not isinstance(plan.target, Gpu):
+        target += f", up to {needs.threads} threads"
+        scratch += f" shared, {needs.local_bytes:,} bytes a thread"
+    lines = [target, f"{plan.flops:,} flops, {plan.bytes_moved:,} bytes read and written", scratch]
     return "\n".join([*lines, *_items(plan.items, plan, count(1))])
 
 
@@ -28,6 +30,8 @@ def _items(items: Sequence[Item], plan: Plan, numbers: Iterator[int]) -> Iterato
             yield from (f"  {line}" for line in _items(item.items, plan, numbers))
         elif isinstance(item, Stage):
             fused = f", {len(item.steps)} steps fused" if len(item.steps) > 1 else ""
+            if item.threads > 1:
+                fused += f", {item.threads} threads and {item.local_bytes:,} shared bytes a block"
             yield f"stage {next(numbers)}: {item.schedule}{fused}"
             yield from (f"  {step}" for step in item.steps)
             yield from _loops(item, plan)
@@ -38,8 +42,8 @@ def _loops(stage: Stage, plan: Plan) -> list[str]:
     closing: list[str] = []
     for depth, level in enumerate(stage.levels):
         indent = "  " * (depth + 2)
-        opening += [indent + _operation(operation) for operation in level.before]
-        closing[:0] = [indent + _operation(operation) for operation in level.after]
+        opening += [indent + _operation(operation, plan) for operation in level.before]
+        closing[:0] = [indent + _operation(operation, plan) for operation in level.after]
         for loop in stage.loops[depth : depth + 1]:
             extent = (
                 f"{expected(loop.extent)}{'' if isinstance(loop.extent, int) else ' (variable)'}"
@@ -51,8 +55,15 @@ def _loops(stage: Stage, plan: Plan) -> list[str]:
     return opening + closing
 
 
-def _operation(operation: Operation) -> str:
-    names = {"argument": "memory", "shared": "shared", "local": "cache"}
+def _operation(operation: Operation, plan: Plan) -> str:
+    if isinstance(operation, Barrier):
+        return "barrier"
+    if isinstance(operation, Gemm):
+        sizes = operation.batch, operation.rows, operation.depth, operation.columns
+        return "{} of {} by {} by {}".format(*map(expected, sizes))
+    names = {"argument": "memory", "shared": "shared", "local": "cache", "private": "registers"}
+    if isinstance(plan.target, Gpu):
+        names |= {"shared": "scratch", "local": "shared"}
     into, *sources = (names[view.buffer.space] for view in operation.views)
     route = f"{', '.join(sources) or 'constant'} -> {into}"
     if not isinstance(operation, Nest):
@@ -66,4 +77,6 @@ def _operation(operation: Operation) -> str:
         if axis.unroll > 1 or axis.lanes > 1
     ]
     along = " along the sum" if any(axis.lanes > 1 for axis in operation.summed) else ""
+    if (threads := prod(axis.threads for axis in operation.summed)) > 1:
+        along = f", {threads} threads a sum"
     return f"{verb} {route}, tile {' by '.join(tile) or 1}{along}"

@@ -341,7 +341,7 @@ class _Lowering:
         table, rows = (index, other) if scatters else (other, index)
         labels, leading = self._own_labels(rows), self.program.nodes[indices].rank
         limit = self.extents(table)[node.batch]
-        lookup = Lookup(self._fresh(limit), scatters)
+        lookup = Lookup(self._fresh(limit), scatters, limit)
         table_labels = [*labels[: node.batch], lookup.label, *labels[leading:]]
         positions = self._in_memory(indices), labels[:leading]
         checked = self._check(indices, positions[0], limit)

@@ -32,7 +32,7 @@ PARALLEL_SUMS = 8
 
 
 @dataclass(frozen=True)
-class _Span:
+class Span:
     """An axis in the making."""
 
     labels: Labels
@@ -50,28 +50,18 @@ def make_operation(
     *,
     adds: bool,
 ) -> Operation:
-    def spans(labels: Labels) -> list[_Span]:
-        found = []
-        for label in labels:
-            strides = tuple(view.strides.get(label, 0) for view in views)
-            extent, loop = space.extents[label], loops.get(label)
-            if loop is None:
-                found.append(_Span((label,), Axis(extent, strides), expected(extent)))
-            elif loop.block > 1:
-                even = isinstance(extent, int) and extent % loop.block == 0
-                axis = Axis(loop.block, strides) if even else Axis(1, strides, label)
-                found.append(_Span((label,), axis, loop.block))
-        return _merge(found)
-
     body = action.step.body if action.step else None
     # A scatter adds each element on its own, so none of its labels is a sum in registers.
     sums = () if isinstance(body, Lookup) else action.summed
-    kept, summed = spans(tuple(label for label in action.labels if label not in sums)), spans(sums)
+    kept, summed = (
+        make_spans(labels, views, loops, space, space.sizes)
+        for labels in ([label for label in action.labels if label not in sums], sums)
+    )
     distant = [
         place.view is not None and space.volume(place.labels) * place.dtype.size > target.l1_bytes
         for place in action.places
     ]
-    vector: _Span | None
+    vector: Span | None
     if action.step is None:
         vector, lanes = _copy_run(kept, views), target.lanes(action.dtype)
         if vector is None:
@@ -90,6 +80,27 @@ def make_operation(
     return replace(nest, bypasses_caches=is_large and is_final and _writes_in_sequence(nest, loops))
 
 
+def make_spans(
+    labels: Sequence[Label],
+    views: Sequence[View],
+    loops: Mapping[Label, Loop],
+    space: Space,
+    lengths: Mapping[Label, int],
+) -> list[Span]:
+    """The fewest axes that cover one block of some labels. `lengths` are for those with no loop."""
+    found = []
+    for label in labels:
+        strides = tuple(view.strides.get(label, 0) for view in views)
+        extent, loop = space.extents[label], loops.get(label)
+        if loop is None:
+            found.append(Span((label,), Axis(extent, strides), lengths[label]))
+        elif loop.block > 1:
+            even = isinstance(extent, int) and extent % loop.block == 0
+            axis = Axis(loop.block, strides) if even else Axis(1, strides, label)
+            found.append(Span((label,), axis, loop.block))
+    return _merge(found)
+
+
 def _writes_in_sequence(nest: Nest, loops: Mapping[Label, Loop]) -> bool:
     """Whether a nest fills its result in long runs, one line after another."""
     if not nest.kept or nest.views[0].imaginary is not None:
@@ -105,7 +116,7 @@ def _writes_in_sequence(nest: Nest, loops: Mapping[Label, Loop]) -> bool:
     return is_long and all(axis.unroll == 1 for axis in outer)
 
 
-def _merge(spans: list[_Span]) -> list[_Span]:
+def _merge(spans: list[Span]) -> list[Span]:
     for outer, inner in permutations(spans, 2):
         extent = inner.axis.extent
         if inner.axis.scaled_by is None and outer.axis.strides == tuple(
@@ -114,16 +125,14 @@ def _merge(spans: list[_Span]) -> list[_Span]:
             axis = replace(
                 outer.axis, extent=outer.axis.extent * extent, strides=inner.axis.strides
             )
-            merged = _Span(outer.labels + inner.labels, axis, outer.length * inner.length)
+            merged = Span(outer.labels + inner.labels, axis, outer.length * inner.length)
             return _merge(
                 [merged if span is inner else span for span in spans if span is not outer]
             )
     return spans
 
 
-def _in_memory_order(
-    spans: list[_Span], distant: Sequence[bool], among: list[_Span]
-) -> list[_Span]:
+def _in_memory_order(spans: list[Span], distant: Sequence[bool], among: list[Span]) -> list[Span]:
     """Outermost first, so as to pass once, and in order, through the most distant data."""
 
     def weight(n: int) -> tuple[bool, int]:
@@ -133,7 +142,7 @@ def _in_memory_order(
     return sorted(spans, key=lambda span: [-abs(expected(span.axis.strides[n])) for n in leaders])
 
 
-def _copy_run(spans: list[_Span], views: Sequence[View]) -> _Span | None:
+def _copy_run(spans: list[Span], views: Sequence[View]) -> Span | None:
     """The axis along which both sides of a copy are contiguous."""
     into, source = views
     runs = ((into.unit, source.unit), (into.unit, 0))
@@ -144,9 +153,9 @@ def _nest(
     action: Action,
     views: Sequence[View],
     distant: Sequence[bool],
-    kept: list[_Span],
-    summed: list[_Span],
-    vector: _Span | None,
+    kept: list[Span],
+    summed: list[Span],
+    vector: Span | None,
     lanes: int,
     target: Target,
 ) -> Nest:
@@ -167,7 +176,7 @@ def _nest(
             axis = replace(axis, extent=round_up(vector.length, lanes), scaled_by=None)
         axes[vector.labels] = axis
 
-    def count(span: _Span) -> int:
+    def count(span: Span) -> int:
         return ceil_div(span.length, lanes) if span is vector else span.length
 
     # Only a factor that is read once is a stream; one that is read again is in cache by then.
@@ -177,7 +186,7 @@ def _nest(
         if distant[n] and prod([s.length for s in kept if not s.axis.strides[n]]) <= STREAMED_REUSE
     ]
 
-    def scatters(span: _Span) -> bool:
+    def scatters(span: Span) -> bool:
         return any(abs(expected(span.axis.strides[n])) > 8 * CACHE_LINE for n in streamed)
 
     depth = prod(map(count, summed))
@@ -239,8 +248,8 @@ def _nest(
 
 def _special_tile(
     body: Special,
-    kept: list[_Span],
-    vector: _Span | None,
+    kept: list[Span],
+    vector: Span | None,
     counts: list[int],
     dtype: DType,
     target: Target,
@@ -259,7 +268,7 @@ def _special_tile(
 
 def _transpose(
     action: Action,
-    spans: list[_Span],
+    spans: list[Span],
     views: Sequence[View],
     distant: Sequence[bool],
     target: Target,
@@ -270,7 +279,7 @@ def _transpose(
     if views[0].dtype.parts == 2:
         # The two parts of a complex number are one more axis of an array of reals.
         gaps: list[Size] = [view.imaginary or view.dtype.real.size for view in views]
-        spans = _merge([*spans, _Span((), Axis(2, tuple(gaps)), 2)])
+        spans = _merge([*spans, Span((), Axis(2, tuple(gaps)), 2)])
     into, source = (replace(view, dtype=view.dtype.real, imaginary=None) for view in views)
     spans = _in_memory_order(spans, distant, spans)
     runs = [

@@ -3,13 +3,16 @@
 A Plan is a sequence of stages. A stage walks over blocks of some labels, on many threads, and for
 each block runs a few operations whose intermediates stay in that thread's scratch. There are two
 operations, `Nest` and `Transpose`, and every schedule is an arrangement of them.
+
+On a GPU a stage is a kernel. Blocks of threads take the place of threads, with shared memory for
+their scratch, and the threads of a block divide each nest between them.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from einfuse.dtypes import DType
 from einfuse.planning.bodies import Body
@@ -22,9 +25,12 @@ STREAMED_BYTES = 16
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """An argument of the kernel, an intermediate that all threads share, or one block of one."""
+    """An argument of the kernel, an intermediate that all tasks share, or one block of one.
 
-    space: Literal["argument", "shared", "local"]
+    A private one is the part of a block that one thread of a GPU keeps in registers.
+    """
+
+    space: Literal["argument", "shared", "local", "private"]
     position: int = 0
     """For an argument, which one."""
     size: Size = 0
@@ -61,6 +67,10 @@ class Axis:
     unroll: int = 1
     lanes: int = 0
     """Non-zero for the axis that vectors lie along. Then `unroll` counts vectors."""
+    longest: int = 0
+    """On a GPU, a bound on its length."""
+    threads: int = 1
+    """On a GPU, how many threads of a warp share this sum."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +115,35 @@ class Transpose:
     whole_side: int
 
 
-Operation = Nest | Transpose
+@dataclass(frozen=True)
+class Barrier:
+    """The threads of a block wait for each other."""
+
+    views: tuple[View, ...] = ()
+
+
+class Matrices(NamedTuple):
+    """Some matrices as BLAS reads them: by columns. Strides are in bytes."""
+
+    transposed: bool
+    column_stride: Size
+    batch_stride: Size
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """`views[0] = views[1] @ views[2]`, by cuBLAS. The last view is its workspace."""
+
+    views: tuple[View, ...]
+    matrices: tuple[Matrices, ...]
+    rows: Size
+    columns: Size
+    depth: Size
+    batch: Size
+    adds: bool
+
+
+Operation = Nest | Transpose | Barrier | Gemm
 
 
 @dataclass(frozen=True)
@@ -165,6 +203,8 @@ class Stage:
     """The fewest innermost blocks that are worth a task."""
     blocks_per_check: int
     """How many to run between looks at whether the call has been interrupted."""
+    threads: int = 1
+    """On a GPU, those of one block."""
 
     @property
     def operations(self) -> list[Operation]:
@@ -214,6 +254,8 @@ class Requirements:
     local_bytes: int
     """Scratch for one thread."""
     threads: int
+    touched: tuple[int, ...]
+    """The arguments whose memory is read or written."""
 
     def offsets(self, value: Callable[[Size], int]) -> list[int]:
         """Where in the scratch each slot starts, then the threads' own, and then where it ends."""
@@ -227,6 +269,7 @@ class Requirements:
 class Plan:
     target: Target
     items: tuple[Item, ...]
+    by_value: tuple[int, ...]
     arguments: int
     symbols: int
     slot_of: dict[Buffer, int]

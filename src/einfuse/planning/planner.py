@@ -11,6 +11,8 @@ from einfuse.planning import places
 from einfuse.planning.bodies import Constant, Sparse, applications
 from einfuse.planning.choice import Choice, arithmetic_cycles
 from einfuse.planning.fusion import choose_stages
+from einfuse.planning.gpu import build_launch
+from einfuse.planning.gpu.lookups import parallel_lookups
 from einfuse.planning.inlining import inline
 from einfuse.planning.lowering import lower
 from einfuse.planning.merging import merge_labels
@@ -22,13 +24,16 @@ from einfuse.planning.sizes import Size, expected
 from einfuse.planning.slicing import choose_slices
 from einfuse.planning.stage import build_stage
 from einfuse.planning.steps import Space, Step, stored
-from einfuse.planning.target import Settings
+from einfuse.planning.target import Gpu, Settings
 from einfuse.program.graph import Label, Program
 
 
 def make_plan(program: Program, signature: Signature, settings: Settings) -> Plan:
     space = Space()
-    steps = merge_labels(lower(program, signature, space), space)
+    steps = lower(program, signature, space)
+    if isinstance(settings.target, Gpu):
+        steps = parallel_lookups(steps, space)
+    steps = merge_labels(steps, space)
     variants = [inline(variant) for variant in pairwise_variants(steps, space)]
     variants.sort(key=lambda steps: sum(arithmetic_cycles(step, space, settings) for step in steps))
     planner = _Planner(space.copy(), settings)
@@ -67,6 +72,7 @@ class _Planner:
         self.ranges: list[tuple[Size, int, int]] = []
         self.flops = self.bytes_moved = 0
         self.repeats = 1
+        self.is_gpu = isinstance(settings.target, Gpu)
 
     def items(self, variants: Sequence[Sequence[Step]]) -> list[Item]:
         """The stages for the cheapest of several equivalent lists of steps."""
@@ -82,7 +88,8 @@ class _Planner:
         assert best.blockings or not any(variants)
         items: list[Item] = []
         for blocking in best.blockings:
-            draft, built = blocking.draft, build_stage(blocking, self.settings.threads)
+            draft = blocking.draft
+            built = (build_launch if self.is_gpu else build_stage)(blocking, self.settings.threads)
             self.ranges += built.ranges
             self.flops += self.repeats * sum(map(self._flops, draft.group.steps))
             self.bytes_moved += self.repeats * sum(draft.memory_bytes())
@@ -148,10 +155,15 @@ class _Planner:
         stages = all_stages(items)
         slot_of, slots = shared_slots(stages)
         local_bytes = max((stage.local_bytes for stage in stages), default=0)
-        needs = Requirements(tuple(self.ranges), slots, local_bytes, self.settings.threads)
+        # A GPU has its blocks' scratch on the chip.
+        own = (0, 1) if self.is_gpu else (local_bytes, self.settings.threads)
+        buffers = {view.buffer for s in stages for op in s.operations for view in op.views}
+        touched = sorted({buffer.position for buffer in buffers if buffer.space == "argument"})
+        needs = Requirements(tuple(self.ranges), slots, *own, tuple(touched))
         return Plan(
             self.settings.target,
             tuple(items),
+            self.settings.by_value,
             len(signature.dtypes),
             signature.symbols,
             slot_of,

@@ -64,5 +64,10 @@ def ceil_div(count: int, divisor: int) -> int:
     return -(-count // divisor)
 
 
+def power_of_two(count: int) -> int:
+    """The least that is at least `count`."""
+    return 1 << (count - 1).bit_length()
+
+
 def round_up(count: int, multiple: int) -> int:
     return ceil_div(count, multiple) * multiple

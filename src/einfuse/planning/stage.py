@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from math import ceil, prod
 
@@ -13,8 +14,9 @@ from einfuse.planning.places import Place, part_view, shared
 from einfuse.planning.plan import Level, Loop, Operation, Stage, View
 from einfuse.planning.prefetch import plan_prefetches
 from einfuse.planning.scratch import block_view, local_offsets
-from einfuse.planning.sizes import Size, ceil_div
+from einfuse.planning.sizes import Size, ceil_div, power_of_two
 from einfuse.planning.steps import Space, Step, Value, stored, unique
+from einfuse.planning.target import Target
 from einfuse.planning.traffic import depth_of
 from einfuse.program.graph import Label
 
@@ -35,7 +37,13 @@ class Built:
     """Steps that add up its partial sums."""
 
 
-def build_stage(blocking: Blocking, threads: int) -> Built:
+def build_stage(
+    blocking: Blocking,
+    threads: int,
+    block_view: Callable[[Place, Mapping[Label, int], Target], View] = block_view,
+    make_operation: Callable[..., Operation] = make_operation,
+) -> Built:
+    """The last two arguments lay out scratch and arrange actions. A GPU has its own."""
     draft, estimate = blocking.draft, blocking.estimate
     space, target = draft.group.space, draft.group.target
     blocks, (parts, split) = dict(blocking.blocks), estimate.sharing
@@ -52,7 +60,7 @@ def build_stage(blocking: Blocking, threads: int) -> Built:
     ranges: list[tuple[Size, int, int]] = []
     for label in blocks:
         if label not in loops and space.is_variable(label):
-            blocks[label] = 1 << (blocks[label] - 1).bit_length()
+            blocks[label] = power_of_two(blocks[label])
             ranges.append((space.extents[label], 0, blocks[label]))
     wholes = dict.fromkeys(place.whole for action in draft.actions for place in action.places)
     whole_views = {place: place.view or block_view(place, blocks, target) for place in wholes}
@@ -101,7 +109,7 @@ def build_stage(blocking: Blocking, threads: int) -> Built:
     steps = tuple(space.spell(step) for step in draft.group.steps)
     offsets, size = local_offsets(levels)
     nested = tuple(loops.values())
-    prefetches = plan_prefetches(nested, levels, space, target)
+    prefetches = plan_prefetches(nested, levels, space, target) if target.prefetch_streams else ()
     stage = Stage(
         draft.schedule, steps, nested, levels, prefetches, offsets, size, per_task, per_check
     )

@@ -8,7 +8,7 @@ from functools import cached_property
 from math import prod
 
 from einfuse.dtypes import DType
-from einfuse.planning.bodies import Body, Lookup, Sparse, Special, applications
+from einfuse.planning.bodies import Body, Lookup, Sparse, Special, Tally, applications
 from einfuse.planning.plan import View
 from einfuse.planning.sizes import Size, expected
 from einfuse.program.graph import Label, Labels, Path, Pattern
@@ -132,6 +132,8 @@ class Space:
         verbs = [node.operation for node in applications(step.body)][::-1]
         if isinstance(step.body, Sparse):
             verbs = [f"{step.body.terms} non-zeros"]
+        elif isinstance(step.body, Tally):
+            verbs = [f"scatter: {step.body.phase}"]
         elif isinstance(step.body, Special):
             scatters = isinstance(step.body, Lookup) and step.body.scatters
             verbs = [

@@ -74,6 +74,85 @@ TARGETS = {
 }
 
 
+WARP = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu(Target):
+    """A CUDA device. Times are in cycles of one of its multiprocessors."""
+
+    capability: int
+    processors: int
+    double_cycles: float
+    """For one warp's double-precision multiply-add. Any other instruction takes a quarter."""
+    resident_bytes: int
+    """Shared memory for all the blocks on one multiprocessor."""
+    cache_bytes: int
+    memory_bytes: int = 16 << 30
+    is_present: bool = False
+    """Whether code for it can be loaded in this process."""
+    tf32: bool = False
+
+    shared_bytes: int = 48 << 10
+    """For one block. Every device allows this much without being asked."""
+    block_threads: int = 256
+    """So few can always be launched, however many registers each needs."""
+    resident_threads: int = 2048
+    resident_blocks: int = 32
+    resident_registers: int = 1 << 16
+    launch_cycles: int = 4000
+    memory_latency: int = 600
+    shared_latency: int = 30
+    problem_budget: int = 1500
+    """Multiply-adds in a problem that one thread does whole, unrolled."""
+    workspace_bytes: int = 32 << 20
+    """For cuBLAS, which would otherwise allocate."""
+
+
+def make_gpu(
+    capability: int, processors: int, double_ratio: int, resident_kib: int, cache_mib: int
+) -> Gpu:
+    # The driver compiles PTX for any later device, and nothing here needs more than sm_90.
+    ptx = max(known for known in (70, 75, 80, 86, 89, 90) if known <= capability)
+    return Gpu(
+        f"sm_{capability}",
+        "nvptx64-nvidia-cuda",
+        f"sm_{ptx}",
+        "",
+        vector_bytes=256,
+        registers=128,
+        max_lanes=64,
+        l2_bytes=0,
+        l3_cycles_per_byte=1 / 32,
+        memory_cycles_per_byte=1 / 12,
+        prefetch_streams=0,
+        unroll_budget=128,
+        sparse_unroll_budget=1500,
+        tasks_per_thread=32,
+        capability=capability,
+        processors=processors,
+        double_cycles=double_ratio / 4,
+        resident_bytes=resident_kib << 10,
+        cache_bytes=cache_mib << 20,
+    )
+
+
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        make_gpu(70, 80, 2, 96, 6),
+        make_gpu(75, 40, 32, 64, 4),
+        make_gpu(80, 108, 2, 164, 40),
+        make_gpu(86, 84, 64, 100, 6),
+        make_gpu(89, 128, 64, 100, 72),
+        make_gpu(90, 132, 2, 228, 50),
+        make_gpu(100, 148, 2, 228, 126),
+        make_gpu(120, 170, 64, 100, 96),
+    )
+}
+"""A typical device of each generation. A real one is asked for its own figures."""
+
+
 @dataclass(frozen=True)
 class Settings:
     """All that a Plan depends on besides the Program and its operands."""
@@ -83,3 +162,5 @@ class Settings:
     schedule: str | None = None
     """Use this schedule wherever it applies, whatever it costs."""
     memory_limit: int | None = None
+    by_value: tuple[int, ...] = ()
+    """For a GPU, the inputs that are single numbers on the host."""

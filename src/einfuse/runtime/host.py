@@ -12,7 +12,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from einfuse.errors import ArgumentError, TargetError
-from einfuse.planning.target import TARGETS, Target
+from einfuse.planning.target import GPUS, TARGETS, Gpu, Target
 
 _NEEDED_FEATURES = {
     "avx512": {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
@@ -37,17 +37,29 @@ def runnable_targets() -> dict[str, Target]:
     return targets
 
 
+def best_target() -> Target:
+    return next(iter(runnable_targets().values()))
+
+
 def find_target(name: str | None = None) -> Target:
     """A target by name; by default the one in `EINFUSE_TARGET`, or the best for this processor."""
     runnable = runnable_targets()
     name = name or os.environ.get("EINFUSE_TARGET") or next(iter(runnable))
-    if name not in TARGETS:
-        raise ArgumentError(f"there is no target {name!r}; the targets are {', '.join(TARGETS)}")
-    return runnable.get(name, TARGETS[name])
+    if name not in (known := TARGETS | GPUS | runnable):
+        raise ArgumentError(f"there is no target {name!r}; the targets are {', '.join(known)}")
+    return known[name]
+
+
+def is_runnable(target: Target) -> bool:
+    return target.is_present if isinstance(target, Gpu) else target.name in runnable_targets()
 
 
 def require_runnable(target: Target) -> None:
-    if target.name not in runnable_targets():
+    if isinstance(target, Gpu) and not target.is_present:
+        raise TargetError(
+            f"code for {target.name} needs operands on a GPU; its source() and explain() still work"
+        )
+    if not is_runnable(target):
         raise TargetError(
             f"this processor cannot run code for {target.name}, only for "
             f"{', '.join(runnable_targets())}; its source() and explain() still work"

@@ -14,7 +14,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from einfuse.errors import TargetError
-from einfuse.planning.target import Target
+from einfuse.planning.target import Gpu, Target
 
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 
@@ -33,7 +33,8 @@ def _machine(target: Target) -> Any:
         backend = llvm.Target.from_triple(target.triple)
     except RuntimeError:
         raise TargetError(f"this build of llvmlite cannot compile for {target.name}") from None
-    return backend.create_target_machine(cpu=target.cpu, features=target.features, opt=2, jit=True)
+    options = {"codemodel": "default"} if isinstance(target, Gpu) else {"jit": True}
+    return backend.create_target_machine(cpu=target.cpu, features=target.features, opt=2, **options)
 
 
 @contextmanager

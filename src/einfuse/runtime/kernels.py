@@ -5,20 +5,22 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from einfuse.codegen.elementary import LIBRARY_FUNCTIONS, LIBRARY_PREFIX
+from einfuse.codegen.gpu.launches import emit_launches
 from einfuse.codegen.kernel import ENTRY, emit_kernel
-from einfuse.planning.plan import Requirements
+from einfuse.planning.plan import Plan, Requirements
 from einfuse.planning.planner import make_plan
 from einfuse.planning.signature import Signature
 from einfuse.planning.sizes import Size, Symbolic
-from einfuse.planning.target import Settings
+from einfuse.planning.target import Gpu, Settings
 from einfuse.program.graph import Program
 from einfuse.runtime import disk, jit
-from einfuse.runtime.host import require_runnable
+from einfuse.runtime.cuda import code as device_code
+from einfuse.runtime.host import best_target, is_runnable, require_runnable
 from einfuse.runtime.support import python_address
 
 MAX_KERNELS = 512
@@ -60,7 +62,15 @@ class Recipe:
     ) -> None:
         self.program, self.signature, self.settings = program, signature, settings
         self.values = tuple(values)
-        self.key = disk.make_key(program, signature, self.values, settings)
+        self.key = disk.make_key(program, signature, self.values, settings, best_target())
+
+    @cached_property
+    def plan(self) -> Plan:
+        """For looking into. Running does not keep one."""
+        return make_plan(self.program, self.signature, self.settings)
+
+    def requirements(self) -> Requirements:
+        return (self.executable() if is_runnable(self.settings.target) else self.plan).requirements
 
     def executable(self) -> Executable:
         with jit.lock:
@@ -77,25 +87,25 @@ class Recipe:
         require_runnable(self.settings.target)
         if (stored := disk.read(self.key)) is None:
             return None
-        code_key, (ranges, slots, local_bytes, threads) = json.loads(stored)
+        code_key, (ranges, slots, local_bytes, threads, touched) = json.loads(stored)
         if (code := self._load(code_key)) is None:
             return None
         ranges = tuple((_read_size(size), low, high) for size, low, high in ranges)
         slots = tuple(tuple(map(_read_size, slot)) for slot in slots)
-        return Executable(
-            code.address(ENTRY), Requirements(ranges, slots, local_bytes, threads), code
-        )
+        needs = Requirements(ranges, slots, local_bytes, threads, tuple(touched))
+        return Executable(code.address(ENTRY), needs, code)
 
     def _build(self) -> Executable:
         target = self.settings.target
         plan = make_plan(self.program, self.signature, self.settings)
-        ir = emit_kernel(plan)
+        is_gpu = isinstance(target, Gpu)
+        ir: Any = emit_launches(plan) if is_gpu else emit_kernel(plan)
         # Plans for different sizes often come out as the same code.
-        code_key = disk.make_key(ir, target)
+        code_key = disk.make_key(ir, target, best_target())
         if (code := self._load(code_key)) is None:
-            image = jit.compile_object(ir, target)
+            image = (device_code.compile_image if is_gpu else jit.compile_object)(ir, target)
             _counts["compiled"] += 1
-            code = _loaded[code_key] = jit.Code(image, target, _library())
+            code = self._open(code_key, image)
             disk.write(code_key, image)
         disk.write(self.key, json.dumps([code_key, astuple(plan.requirements)]).encode())
         return Executable(code.address(ENTRY), plan.requirements, code)
@@ -104,7 +114,16 @@ class Recipe:
         code = _loaded.get(code_key)
         if code is None and (image := disk.read(code_key)) is not None:
             _counts["disk_hits"] += 1
-            code = _loaded[code_key] = jit.Code(image, self.settings.target, _library())
+            code = self._open(code_key, image)
+        return code
+
+    def _open(self, code_key: str, image: bytes) -> jit.Code:
+        target = self.settings.target
+        code = _loaded[code_key] = (
+            device_code.DeviceCode(image)
+            if isinstance(target, Gpu)
+            else jit.Code(image, target, _library())
+        )
         return code
 
 

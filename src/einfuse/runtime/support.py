@@ -10,7 +10,7 @@ from typing import Any
 
 from einfuse.codegen.builder import I32, I64, POINTER, VOID, Builder, Index, Module, Type, Value
 from einfuse.runtime import disk, jit
-from einfuse.runtime.host import runnable_targets
+from einfuse.runtime.host import best_target
 
 WORD = 8
 OBJECT_HEAD = object.__basicsize__
@@ -39,7 +39,7 @@ def load_routines(module: Module, provided: Mapping[str, int] = {}) -> jit.Code:
         if symbol.startswith(_PREFIX):
             name = symbol.removeprefix(_PREFIX)
             imports[symbol] = provided.get(name) or python_address(name)
-    ir, target = str(module), next(iter(runnable_targets().values()))
+    ir, target = str(module), best_target()
     key = disk.make_key(ir, target)
     if (image := disk.read(key)) is None:
         image = jit.compile_object(ir, target)

@@ -12,18 +12,18 @@ from math import factorial, inf, nan, pi, sqrt
 
 from einfuse.codegen.builder import F64, I64, Module, Value, integer
 from einfuse.codegen.elementary import (
-    _COMPLEX,
-    _HALF_PI,
-    _LN2,
+    COMPLEX,
+    HALF_PI,
     LIBRARY_PREFIX,
+    LN2,
     REAL_FUNCTIONS,
-    _clamped,
-    _exp_parts,
-    _polynomial,
-    _power_of_two,
+    clamped,
     exp,
+    exp_parts,
     hypot,
     logarithm,
+    polynomial,
+    power_of_two,
     tanh,
 )
 
@@ -38,7 +38,7 @@ def define_library(module: Module) -> None:
     for name, (emit, arity) in _FUNCTIONS.items():
         if module.declarations.pop(LIBRARY_PREFIX + name, None) is None:
             continue
-        returns = F64 if name in REAL_FUNCTIONS else _COMPLEX
+        returns = F64 if name in REAL_FUNCTIONS else COMPLEX
         with module.function(LIBRARY_PREFIX + name, returns, [F64] * arity, internal=True) as b:
             result = emit(*b.arguments)
             if not isinstance(result, Value):
@@ -88,7 +88,7 @@ class _Wide:
 
     def series(self, coefficients: Sequence[Fraction]) -> _Wide:
         """A polynomial in which all but the first three terms are small enough for doubles."""
-        total = _Wide.of(_polynomial(self.high, [float(c) for c in coefficients[3:]]))
+        total = _Wide.of(polynomial(self.high, [float(c) for c in coefficients[3:]]))
         for coefficient in reversed(coefficients[:3]):
             total = total * self + coefficient
         return total
@@ -101,9 +101,9 @@ def _copysign(size: Value, sign: Value) -> Value:
 def _scaled(x: Value, y: Value, exponent: Value) -> Value:
     """x y 2^exponent, in steps that stay in range wherever the result does."""
     third = x.b.emit(I64, f"sdiv {exponent}, 3")
-    step = _power_of_two(third, x)
+    step = power_of_two(third, x)
     # x may be subnormal, so it is scaled up exactly before anything rounds.
-    return x * step * _power_of_two(exponent - third * 2, x) * (y * step)
+    return x * step * power_of_two(exponent - third * 2, x) * (y * step)
 
 
 def _two_over_pi(bits: int) -> int:
@@ -138,7 +138,7 @@ def _quarter_turns(x: Value) -> tuple[Value, Value]:
         for n in (48, 96, 144)
     ]
     fraction = _Wide.sum(first - 0.5, second) + _Wide.of(third)
-    return (rounded >> 190).cast("trunc", I64), (fraction * _HALF_PI).high
+    return (rounded >> 190).cast("trunc", I64), (fraction * HALF_PI).high
 
 
 def _sine(x: Value, quarters_ahead: int) -> Value:
@@ -147,8 +147,8 @@ def _sine(x: Value, quarters_ahead: int) -> Value:
     quarters = b.select(size < pi / 4, 0, quarters) + quarters_ahead
     r = b.select(size < pi / 4, size, r)
     square, taylor = r * r, [(-1) ** (n // 2) / factorial(n) for n in range(19)]
-    odd = r + r * square * _polynomial(square, taylor[3::2])
-    value = b.select((quarters & 1).differs(0), _polynomial(square, taylor[::2]), odd)
+    odd = r + r * square * polynomial(square, taylor[3::2])
+    value = b.select((quarters & 1).differs(0), polynomial(square, taylor[::2]), odd)
     return b.select(size < inf, b.select((quarters & 2).differs(0), -value, value), nan)
 
 
@@ -165,16 +165,16 @@ def _wide_logarithm(x: Value) -> _Wide:
     remainder = b.intrinsic("fma", -quotient, below.high, above) - quotient * below.low
     s = _Wide(quotient, remainder / below.high)
     series = (s * s).series([Fraction(2, 2 * n + 1) for n in range(13)])
-    return _Wide.of(exponent.cast("sitofp", F64)) * _LN2 + s * series
+    return _Wide.of(exponent.cast("sitofp", F64)) * LN2 + s * series
 
 
 def _pow(x: Value, y: Value) -> Value:
     # Any larger exponent is even too, and takes every base but 1 and -1 out of range.
-    b, size, y = x.b, abs(x), _clamped(y, 2.0**64)
+    b, size, y = x.b, abs(x), clamped(y, 2.0**64)
     power = _wide_logarithm(size) * _Wide.of(y)
-    count = b.intrinsic("rint", power.high * float(1 / _LN2))
+    count = b.intrinsic("rint", power.high * float(1 / LN2))
     # The one rounding that matters comes last, so a result that a double can hold is exact.
-    rest = (power + _Wide.of(count) * -_LN2).series([Fraction(1, factorial(n)) for n in range(16)])
+    rest = (power + _Wide.of(count) * -LN2).series([Fraction(1, factorial(n)) for n in range(16)])
     result = _scaled(rest.high, b.like(x, 1), count.cast("fptosi", I64))
     is_ordinary = (size > 0) & (size < inf)
     rough = b.select(is_ordinary, power.high, y * b.select(size.equals(0), -inf, size))
@@ -197,14 +197,14 @@ def _unless_zero(factor: Value, product: Value) -> Value:
 
 
 def _cexp(x: Value, y: Value) -> Complex:
-    count, p = _exp_parts(_clamped(x, _EXP_LIMIT))
+    count, p = exp_parts(clamped(x, _EXP_LIMIT))
     real, imaginary = [_scaled(part, p + 1, count) for part in _direction(y, x)]
     return real, _unless_zero(x.b.select(x.equals(-inf), 0, y), imaginary)
 
 
 def _hyperbolic(y: Value, of_cosh: Value, of_sinh: Value) -> Complex:
     """Multiples of cosh(y) and sinh(y), which can be in range where those two are not."""
-    count, p = _exp_parts(_clamped(abs(y), _EXP_LIMIT))
+    count, p = exp_parts(clamped(abs(y), _EXP_LIMIT))
     cosh = (p + 1) * (exp(abs(y) * -2) + 1) * 0.5
     real, imaginary = _scaled(of_cosh, cosh, count), _scaled(of_sinh, cosh * tanh(y), count)
     return _unless_zero(of_cosh, real), _unless_zero(of_sinh, _unless_zero(y, imaginary))
@@ -233,7 +233,7 @@ def _arctangent(x: Value) -> Value:
     """For x from 0 to 1."""
     is_far = x > sqrt(2) - 1
     t = x.b.select(is_far, (x - 1) / (x + 1), x)
-    angle = t + t * t * t * _polynomial(t * t, [(-1) ** n / (2 * n + 1) for n in range(1, 21)])
+    angle = t + t * t * t * polynomial(t * t, [(-1) ** n / (2 * n + 1) for n in range(1, 21)])
     return x.b.select(is_far, angle + pi / 4, angle)
 
 

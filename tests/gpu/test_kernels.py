@@ -1,0 +1,109 @@
+"""The GPU's kernels on random contractions and fused functions, with threads in several orders."""
+
+from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, note, settings
+from hypothesis import strategies as st
+
+import einfuse as ef
+from einfuse.planning.gpu import GPU_SCHEDULES, kernels
+from tests.gpu.support import download, in_every_order, needs_standin, small_gpu, upload
+from tests.programs import OURS, TORCH, RandomFunction
+from tests.strategies import contractions
+from tests.support import LAYOUTS, assert_matches, laid_out, site_for
+from tests.test_random_functions import assert_all_close, fewer, loss, seeds, torch_gradients
+
+ALIGNED = [layout for layout in LAYOUTS if layout != "unaligned"]
+cases = contractions(layouts=ALIGNED, largest=60_000)
+
+
+@pytest.mark.parametrize("schedule", GPU_SCHEDULES)
+@given(case=cases, tight=st.booleans())
+def test_every_schedule(schedule, case, tight):
+    operands = case.operands()
+    site = site_for(case.subscripts, len(operands), None, schedule)
+    with small_gpu(tight):
+        result = in_every_order(partial(site, tuple(map(upload, operands))))
+    assert_matches(result, case.subscripts, operands)
+
+
+@fewer
+@given(case=cases, layout=st.sampled_from(ALIGNED[:-1]), schedule=st.sampled_from(GPU_SCHEDULES))
+def test_out_in_any_layout(case, layout, schedule):
+    operands = case.operands()
+    fresh = np.asarray(ef.einsum(case.subscripts, *operands))
+    out = upload(laid_out(np.random.default_rng(case.seed), np.ones_like(fresh), layout))
+    with small_gpu():
+        site = site_for(case.subscripts, len(operands), None, schedule)
+        assert site(tuple(map(upload, operands)), out) is out
+    assert_matches(download(out), case.subscripts, operands)
+
+
+@fewer
+@patch("einfuse.execute.variants.LARGE_EXTENT", 1)
+@given(case=contractions(layouts=ALIGNED, largest=10_000), schedule=st.sampled_from(GPU_SCHEDULES))
+def test_kernels_with_variable_extents(case, schedule):
+    site = site_for(case.subscripts, len(case.shapes), None, schedule)
+    generator = np.random.default_rng(case.seed)
+    extents = {extent for shape in case.shapes for extent in shape}
+    with small_gpu():
+        for _ in range(3):
+            moved = {
+                n: n if n < 2 else max(round(n * generator.uniform(0.4, 1.6)), 2) for n in extents
+            }
+            shapes = [tuple(moved[n] for n in shape) for shape in case.shapes]
+            operands = replace(case, shapes=shapes).operands()
+            assert_matches(download(site(tuple(map(upload, operands)))), case.subscripts, operands)
+
+
+def on_gpu(function):
+    """The random function, with the indices and constants that it captures on the GPU too."""
+    library = type(OURS)(**vars(OURS))
+    library.constant = lambda x: upload(np.asarray(x))
+    library.gather = lambda x, indices: ef.gather(x, upload(indices))
+    library.scatter_add = lambda x, indices, size: ef.scatter_add(x, upload(indices), size=size)
+    note(function)
+    return partial(function, library)
+
+
+@settings(max_examples=settings().max_examples * 3 // 2)
+@given(seeds, st.sampled_from([None, *GPU_SCHEDULES]))
+def test_fused_functions(seed, schedule):
+    function = RandomFunction(seed)
+    inputs = list(map(upload, function.inputs))
+    with small_gpu(seed % 2):
+        kernel = ef.compile(on_gpu(function), *inputs, schedule=schedule)
+        ours = in_every_order(partial(kernel, *inputs))
+    assert_all_close(ours, function(TORCH, *map(torch.tensor, function.inputs)))
+
+
+@fewer
+@given(seeds)
+def test_first_and_second_derivatives(seed):
+    function = RandomFunction(seed, 3)
+    tensors = [torch.tensor(x, requires_grad=True) for x in function.inputs]
+    first = torch_gradients(loss(function(TORCH, *tensors), torch.sin), tensors)
+    variables = [ef.variable(upload(x)) for x in function.inputs]
+    with small_gpu(seed % 2):
+        ours = ef.grad(loss(ef.fuse(on_gpu(function))(*variables), ef.sin), variables)
+        second = ef.grad(loss(ours, ef.sin), variables)
+    assert_all_close([download(x.detach()) for x in ours], first)
+    assert_all_close(
+        [download(x.detach()) for x in second], torch_gradients(loss(first, torch.sin), tensors)
+    )
+
+
+@needs_standin
+def test_the_emulator_shows_a_missing_barrier():
+    matrix = upload(np.arange(67.0 * 131).reshape(67, 131))
+    transpose = partial(site_for("ij->ji", 1, None, "block"), (matrix,))
+    with (
+        patch.object(kernels, "_with_barriers", lambda stage: stage),
+        pytest.raises(AssertionError, match="race"),
+    ):
+        in_every_order(transpose)
