@@ -4,6 +4,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+# These import CuPy, which the tests do not need.
+collect_ignore_glob = ["src/einfuse/*/cupy.py"]
+
 _common = {
     "phases": [Phase.generate],
     "deadline": None,

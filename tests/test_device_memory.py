@@ -1,6 +1,5 @@
 """Memory on a GPU is wrapped, viewed and lent on, and the host never touches it."""
 
-import ctypes
 import pickle
 
 import numpy as np
@@ -37,23 +36,24 @@ def test_views_and_exports(tensor):
     assert (ef.from_dlpack(capsule).strides, view.__dlpack_device__()) == ((2, 6), (2, 0))
 
 
+@pytest.mark.parametrize("read", [np.asarray, ef.Tensor.numpy, ef.Tensor.memoryview, pickle.dumps])
+def test_sharing_with_the_host_is_refused(tensor, read):
+    with pytest.raises(ef.DeviceError, match=r'\.to\("cpu"\)'):
+        read(tensor)
+
+
 @pytest.mark.parametrize(
-    "read",
+    "use",
     [
-        np.asarray,
-        ef.Tensor.numpy,
         ef.Tensor.tolist,
-        ef.Tensor.memoryview,
-        pickle.dumps,
-        lambda t: t[0, 0].item(),
         lambda t: t.fill_(0),
         lambda t: ef.zeros((4, 6)).copy_(t),
         lambda t: ef.einsum("ij->", t),
     ],
 )
-def test_reading_from_the_host_is_refused(tensor, read):
-    with pytest.raises(ef.DeviceError, match=r'\.to\("cpu"\)'):
-        read(tensor)
+def test_memory_that_no_gpu_has_is_not_touched(tensor, use):
+    with pytest.raises(ef.DeviceError, match=r"no CUDA driver|not memory that any GPU can reach"):
+        use(tensor)
 
 
 def test_host_tensors_have_no_cuda_interface():
@@ -82,53 +82,6 @@ def test_the_stream_is_always_named_on_import():
 def test_bad_interfaces(fields, message):
     with pytest.raises(ef.ExchangeError, match=message):
         ef.asarray(DeviceArray(**fields))
-
-
-class RecordingDriver:
-    """Stands in for the CUDA driver, with host memory as the device's."""
-
-    def __init__(self):
-        self.calls = []
-
-    def __getattr__(self, name):
-        def call(*arguments):
-            values = [getattr(argument, "value", argument) for argument in arguments]
-            self.calls.append((name, values))
-            if name == "cuMemcpyDtoHAsync_v2":
-                ctypes.memmove(*values[:3])
-            return 0
-
-        return call
-
-
-@pytest.fixture
-def driver(monkeypatch):
-    stand_in = RecordingDriver()
-    monkeypatch.setattr("einfuse.runtime.cuda._driver", lambda: stand_in)
-    return stand_in
-
-
-def test_a_consumers_stream_waits_for_the_producers(driver):
-    tensor = ef.asarray(DeviceArray(stream=77))
-    assert tensor.__cuda_array_interface__["stream"] == 77
-    driver.calls.clear()
-    tensor.__dlpack__(stream=-1)
-    tensor.__dlpack__(stream=77)
-    assert not driver.calls
-    tensor.__dlpack__(stream=88)
-    calls = dict(driver.calls)
-    assert (calls["cuEventRecord"][1], calls["cuStreamWaitEvent"][0]) == (77, 88)
-    assert list(calls)[-2:] == ["cuCtxPopCurrent_v2", "cuDevicePrimaryCtxRelease_v2"]
-
-
-@pytest.mark.usefixtures("driver")
-def test_to_cpu_brings_any_view_over():
-    values = np.arange(24.0).reshape(4, 6)
-    view = ef.from_pointer(values.ctypes.data, (4, 6), float, device="cuda:0")[::-1, 1::2]
-    assert view.to("cpu").tolist() == values[::-1, 1::2].tolist()
-    assert np.from_dlpack(view, device="cpu").tolist() == values[::-1, 1::2].tolist()
-    with pytest.raises(BufferError, match="copy=False"):
-        np.from_dlpack(view, device="cpu", copy=False)
 
 
 def test_cpu_work_loads_neither_cuda_nor_a_framework():

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.gpu.support import driver
+
 ROOT = Path(__file__).parent.parent
 PAGES = [
     page
@@ -15,5 +17,6 @@ PAGES = [
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
 def test_examples(page):
+    driver()
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     exec(compile(code, page.name, "exec"), {})
