@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import inf
 
 from einfuse.planning.blocking import Blocking
 from einfuse.planning.draft import Group
@@ -13,10 +14,19 @@ from einfuse.planning.target import Settings
 GPU_SCHEDULES = ("thread", "block", "stream", "cublas")
 
 
-def gpu_blockings(group: Group, settings: Settings) -> Iterator[Blocking]:
-    """The best way that each schedule has to run a group."""
-    yield from filter(None, map(grid.choose_blocks, drafts.propose(group)))
-    yield from cublas.propose(group, settings)
+def gpu_blockings(group: Group, settings: Settings, to_beat: float = inf) -> Iterator[Blocking]:
+    """Ways to run a group. Those that are sure to lose, to another or to `to_beat`, are left out."""
+    # A schedule that the settings ask for is compared only with itself.
+    limits = {True: to_beat, False: to_beat}
+    for blocking in cublas.propose(group, settings):
+        is_wanted = settings.schedule == blocking.draft.schedule
+        limits[is_wanted] = min(limits[is_wanted], blocking.estimate.cycles)
+        yield blocking
+    for draft in drafts.propose(group):
+        is_wanted = settings.schedule == draft.schedule
+        if found := grid.choose_blocks(draft, limits[is_wanted]):
+            limits[is_wanted] = found.estimate.cycles
+            yield found
 
 
 def build_launch(blocking: Blocking, processors: int) -> Built:

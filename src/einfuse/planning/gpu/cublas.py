@@ -67,7 +67,9 @@ class GemmDraft(GpuDraft):
             found = self._as_matrices(view, kinds.batch, rows, columns) if suits else None
             copy = None
             if found is None:
-                labels = tuple(n for n in kinds.batch if n in place.labels) + rows + columns
+                # cuBLAS takes either order, so spare the copy a transposition.
+                matrix = columns + rows if place.labels[-1] in rows else rows + columns
+                labels = tuple(n for n in kinds.batch if n in place.labels) + matrix
                 wanted = dtype.arithmetic if is_result else dtype
                 dense = places.shared(Place(wanted, labels, labels), space, apart=False).view
                 assert dense is not None

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import prod
+from math import inf, log, prod
 
 from einfuse.planning.blocking import UNBLOCKED_SUM_FACTOR, Blocking, loop_order
 from einfuse.planning.bodies import Tally
 from einfuse.planning.costs import Blocks, volume
 from einfuse.planning.gpu.drafts import GpuDraft, Private
-from einfuse.planning.gpu.nests import SECTOR, Price, block_view, make_nest
+from einfuse.planning.gpu.nests import SECTOR, Price, block_view, least_busy, make_nest
 from einfuse.planning.places import Place, part_view
 from einfuse.planning.plan import Level, Loop
 from einfuse.planning.scratch import local_offsets
@@ -23,6 +23,10 @@ LARGEST_BLOCK = 1 << 19
 """Points in one block of a step."""
 FEW_BLOCKS_EACH, SMALL_BLOCK = 2, 1024
 """Blocks stop growing once there are so few for each multiprocessor, unless they are this small."""
+LAST_SUM_FACTOR = 8
+"""They grow this much further if only sums are left to divide, which would take another kernel."""
+TASK_START_CYCLES = 60
+"""For a multiprocessor to start a task. It weighs against very many small ones."""
 BLOCK_START_BYTES = 512
 """Starting on a block takes as long as moving this much."""
 SHARED_WEIGHT = 1 / 16
@@ -33,6 +37,12 @@ OVERLAP_LOSS = 0.25
 """Of memory, instructions and waiting, the share of the lesser two that the greatest does not hide."""
 SHORTEST_PART = 4
 """Of a sum that is split between blocks."""
+MISSES = 2
+"""From the largest blocks down, the search ends after so many that are no better."""
+HOPELESS = 1.3
+"""It also ends at once if it is this many times slower than another way."""
+SHORT_EXTENT = 7
+"""A label up to this long is not cut into blocks, except of one."""
 MAX_REGISTERS = 255
 
 
@@ -42,13 +52,20 @@ class Grid(Blocking):
     blocks_per_task: int
 
 
-def choose_blocks(draft: GpuDraft) -> Grid | None:
-    search, best, misses = _Search(draft), None, 0
+def choose_blocks(draft: GpuDraft, to_beat: float) -> Grid | None:
+    """The best grid, if it takes fewer cycles than `to_beat`."""
+    search, best, least, misses = _Search(draft), None, inf, 0
+    if search.least_cycles(search.sizes) >= to_beat:
+        return None
     for blocks in reversed(list(search.growth())):
-        grid = search.price(blocks)
-        if grid and (best is None or grid.estimate.cycles < best.estimate.cycles):
-            best = grid
-        elif best and (misses := misses + 1) == 2:
+        cycles = inf
+        if search.least_cycles(blocks) < min(least, HOPELESS * to_beat):
+            if (grid := search.price(blocks)) is None:
+                continue
+            if (cycles := grid.estimate.cycles) < min(least, to_beat):
+                best = grid
+        misses, least = misses + (cycles >= least), min(least, cycles)
+        if misses == MISSES or HOPELESS * to_beat < least < inf:
             break
     return best
 
@@ -76,7 +93,7 @@ class _Search:
         """From the smallest blocks, keep doubling the one that saves most traffic."""
         if self.draft.whole_steps and not self.order:
             return
-        blocks = {
+        smallest: Blocks = {
             label: 1
             if label in self.order
             else power_of_two(n)
@@ -84,26 +101,34 @@ class _Search:
             else n
             for label, n in self.sizes.items()
         }
-        while self._is_allowed(blocks):
+        blocks = smallest if self._is_allowed(smallest) else None
+        while blocks is not None:
             yield blocks
             points = max(volume(action.labels, blocks) for action in self.draft.actions)
-            few = prod(self._trips(blocks).values()) < FEW_BLOCKS_EACH * self.gpu.processors
-            larger = [
-                blocks | {label: self._doubled(label, blocks[label])}
-                for label in self.order
-                if blocks[label] < self.sizes[label]
-            ]
-            larger = list(filter(self._is_allowed, larger))
-            if not larger or points >= (SMALL_BLOCK if few else LARGEST_BLOCK):
+            trips = self._trips(blocks)
+            few = prod(trips.values()) < FEW_BLOCKS_EACH * self.gpu.processors
+            small = SMALL_BLOCK * (LAST_SUM_FACTOR if trips.keys() <= self.summed else 1)
+            if points >= (small if few else LARGEST_BLOCK):
                 return
-            blocks = min(larger, key=self._traffic)
+            blocks = self._grown(blocks)
+
+    def _grown(self, blocks: Blocks) -> Blocks | None:
+        before, options = self._traffic(blocks), []
+        for label in self.order:
+            if blocks[label] < self.sizes[label]:
+                larger = {**blocks, label: self._doubled(label, blocks[label])}
+                # Otherwise the longest jump would win for its length alone.
+                gain = log(before / self._traffic(larger), larger[label] / blocks[label])
+                options.append((gain, larger))
+        options.sort(key=lambda option: -option[0])
+        return next((larger for _, larger in options if self._is_allowed(larger)), None)
 
     def _doubled(self, label: Label, block: int) -> int:
         """About twice as large, and a divisor of the extent if one is near."""
         extent = self.sizes[label]
         if self.space.is_variable(label) or label == self.draft.batch:
             return 2 * block if self.space.is_variable(label) else min(2 * block, extent)
-        if extent < 3 * block:
+        if extent <= max(3 * block, SHORT_EXTENT):
             return extent
         near = sorted(range(block * 3 // 2 + 1, 3 * block), key=lambda n: abs(n - 2 * block))
         return next((n for n in near if extent % n == 0), 2 * block)
@@ -139,6 +164,14 @@ class _Search:
                 )
         return total
 
+    def least_cycles(self, blocks: Blocks) -> float:
+        """A floor for `price`, which is far quicker since it divides no work between threads."""
+        trips, actions = self._trips(blocks), self.draft.actions
+        runs = [prod(list(trips.values())[: depth_of(a, list(trips))]) for a in actions]
+        busy = sum(n * least_busy(a, blocks, self.gpu) for n, a in zip(runs, actions, strict=True))
+        times = [busy / self.gpu.processors, self._memory_cycles(blocks, runs)]
+        return self.gpu.launch_cycles + _overlapped(times)
+
     def price(self, blocks: Blocks) -> Grid | None:
         draft, gpu, trips = self.draft, self.gpu, self._trips(blocks)
         prices, shared = self._nests(blocks, trips)
@@ -172,14 +205,14 @@ class _Search:
             tasks = max(min(tasks, count // per_task, gpu.processors * gpu.tasks_per_thread), 1)
             runs = [max(prod(list(trips.values())[:depth]), tasks) for depth in depths]
             pairs = list(zip(runs, prices, strict=True))
-            busy = spilling * sum(n * price.busy for n, price in pairs)
+            busy = spilling * sum(n * price.busy for n, price in pairs) + tasks * TASK_START_CYCLES
             elapsed = sum(n * price.elapsed(threads) for n, price in pairs)
             times = [
                 busy / tasks * ceil_div(tasks, gpu.processors),
                 elapsed / min(tasks, slots),
                 self._memory_cycles(blocks, runs),
             ]
-            cycles += OVERLAP_LOSS * sum(times) + (1 - OVERLAP_LOSS) * max(times)
+            cycles += _overlapped(times)
             return Estimate(cycles, busy, shared, shared, once, Sharing(parts, split))
 
         sums = [n for n in trips if n in self.summed and self.sizes[n] >= 2 * SHORTEST_PART]
@@ -239,6 +272,10 @@ class _Search:
                     first = min(size, moved) if size <= gpu.cache_bytes / 2 else moved
                     cycles += first * gpu.memory_cycles_per_byte
                     cycles += (moved - first) * gpu.l3_cycles_per_byte
+                    if place is action.places[0]:
+                        # Each later block of a sum first reads what the others left.
+                        passes = prod([ceil_div(self.sizes[n], blocks[n]) for n in action.summed])
+                        cycles += moved * (1 - 1 / passes) * gpu.l3_cycles_per_byte
         return cycles / gpu.processors
 
     def _merge_cycles(self, split: Label, parts: int) -> float:
@@ -251,6 +288,10 @@ class _Search:
                 )
                 cycles += gpu.launch_cycles + size * gpu.memory_cycles_per_byte / gpu.processors
         return cycles
+
+
+def _overlapped(times: list[float]) -> float:
+    return OVERLAP_LOSS * sum(times) + (1 - OVERLAP_LOSS) * max(times)
 
 
 def _bytes(place: Place, blocks: Blocks) -> int:

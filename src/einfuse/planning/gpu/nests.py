@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
-from itertools import product
+from functools import cache, lru_cache
 from math import prod
 from typing import NamedTuple
 
 from einfuse.planning.bodies import Elimination, Sparse, Special, Tally, body_cycles
+from einfuse.planning.costs import Blocks, volume
 from einfuse.planning.draft import Action
 from einfuse.planning.gpu.drafts import GpuDraft, Private
 from einfuse.planning.operations import make_spans
@@ -159,6 +159,22 @@ def make_nest(
     return nest, _price(work, division, prod(unrolls), gpu)
 
 
+def least_busy(action: Action, blocks: Blocks, gpu: Gpu) -> float:
+    """A floor for `Price.busy`, however the action is divided."""
+    if action.step and isinstance(action.step.body, Special):
+        return 0
+    instructions, cycles = _arithmetic(action, gpu)
+    return volume(action.labels, blocks) * instructions * cycles / WARP
+
+
+def _arithmetic(action: Action, gpu: Gpu) -> tuple[float, float]:
+    """The instructions for one term, and the cycles for each."""
+    dtype, body = action.dtype, action.step.body if action.step else None
+    factors = len(action.places) - 1
+    is_double = dtype.is_inexact and dtype.real.size == 8 and (factors > 1 or body is not None)
+    return max(2 * body_cycles(body, dtype, factors), 1), gpu.double_cycles if is_double else 0.25
+
+
 def _describe(
     action: Action,
     views: Sequence[View],
@@ -167,7 +183,7 @@ def _describe(
     gpu: Gpu,
 ) -> _Work:
     dtype, body = action.dtype, action.step.body if action.step else None
-    instructions = max(2 * body_cycles(body, dtype, len(views) - 1), 1)
+    instructions, instruction_cycles = _arithmetic(action, gpu)
     accesses = [view.dtype.parts for view in views]
     largest = 32 // dtype.parts if summed else PLAIN_TILE
     if isinstance(body, Sparse):
@@ -184,7 +200,6 @@ def _describe(
         accesses, largest = [n * body.size**2 for n in accesses], 1
     elif isinstance(body, Tally):
         accesses[body.phase == "settle"] = dtype.parts * Tally.words(dtype)
-    is_double = dtype.is_inexact and dtype.real.size == 8 and (len(views) > 2 or body is not None)
     return _Work(
         kept,
         summed,
@@ -192,7 +207,7 @@ def _describe(
         tuple(view.dtype.real.size for view in views),
         tuple(accesses),
         instructions,
-        gpu.double_cycles if is_double else 0.25,
+        instruction_cycles,
         max(dtype.size // 4, 1),
         max(min(largest, int(2 * gpu.unroll_budget / instructions)), 1),
         not isinstance(body, Special),
@@ -201,24 +216,31 @@ def _describe(
 
 @lru_cache(maxsize=4096)
 def _divide(work: _Work, gpu: Gpu) -> _Division:
+    @cache
     def cycles(division: _Division) -> float:
         price = _price(work, division, prod(_sum_unrolls(work, division, gpu)), gpu)
         crowding = max(price.registers / (gpu.registers / 2), 1) ** 2
         return price.busy + crowding * price.elapsed(gpu.block_threads) / OVERLAPPING_BLOCKS
 
-    # The three choices interact weakly, so each is made in turn, and then again.
-    orders, tiles, sharings = list(_orders(work)), list(_tiles(work)), list(_sharings(work))
-    best = _Division(orders[0], tiles[0], 0, 1)
-    for _ in range(2):
-        before = best
-        options = (
-            _Division(order, best.tile, *sharing) for order in orders for sharing in sharings
-        )
-        best = min(options, key=cycles)
-        best = min((best._replace(tile=tile) for tile in tiles), key=cycles)
-        if best == before:
-            break
-    return best
+    # The choices interact weakly, so each is made in turn, and then again.
+    orders, sharings, lengths = list(_orders(work)), list(_sharings(work)), _tile_lengths(work)
+
+    def best_layout(tile: tuple[int, ...]) -> _Division:
+        order = min((_Division(order, tile, 0, 1) for order in orders), key=cycles).order
+        return min((_Division(order, tile, *sharing) for sharing in sharings), key=cycles)
+
+    def best_tile(start: _Division) -> _Division:
+        """From a single result, keep lengthening the side that helps most."""
+        path = [start._replace(tile=(1,) * len(lengths))]
+        while longer := [
+            t for t in _longer(path[-1].tile, lengths) if prod(t) <= work.largest_tile
+        ]:
+            path.append(min((_Division(start.order, t, *start[2:]) for t in longer), key=cycles))
+        return min(start, *path, key=cycles)
+
+    first = best_tile(best_layout((1,) * len(lengths)))
+    second = min(first, best_layout(first.tile), key=cycles)
+    return first if second == first else best_tile(second)
 
 
 def _orders(work: _Work) -> Iterator[tuple[int, ...]]:
@@ -238,7 +260,9 @@ def _orders(work: _Work) -> Iterator[tuple[int, ...]]:
     yield from dict.fromkeys(found)
 
 
-def _tiles(work: _Work) -> Iterator[tuple[int, ...]]:
+def _tile_lengths(work: _Work) -> list[list[int]]:
+    """Those that each side of a tile can have."""
+
     def lengths(side: _Side) -> list[int]:
         most = min(side.length, LONGEST_TILE_SIDE)
         return [n for n in range(1, most + 1) if side.length % n == 0 or n in (2, 4, 8)]
@@ -247,8 +271,15 @@ def _tiles(work: _Work) -> Iterator[tuple[int, ...]]:
     ranked = sorted(range(len(work.kept)), key=lambda n: -work.kept[n].length)
     firsts = {tuple(map(bool, work.kept[n].strides)): n for n in reversed(ranked)}.values()
     chosen = sorted(ranked, key=lambda n: n not in firsts)[:TILED_AXES]
-    options = [lengths(side) if n in chosen else [1] for n, side in enumerate(work.kept)]
-    return (tile for tile in product(*options) if prod(tile) <= work.largest_tile)
+    return [lengths(side) if n in chosen else [1] for n, side in enumerate(work.kept)]
+
+
+def _longer(tile: tuple[int, ...], lengths: list[list[int]]) -> Iterator[tuple[int, ...]]:
+    """With one side at its next length, or at its longest."""
+    for n, options in enumerate(lengths):
+        later = options[options.index(tile[n]) + 1 :]
+        for length in later[:1] + later[1:][-1:]:
+            yield (*tile[:n], length, *tile[n + 1 :])
 
 
 def _sharings(work: _Work) -> Iterator[tuple[int, int]]:
@@ -283,9 +314,11 @@ def _price(work: _Work, division: _Division, unrolled: int, gpu: Gpu) -> Price:
     )
     # How the threads of a warp lie, from the axis that they move along fastest.
     warp = [(threads, work.summed[shared_sum].strides)] if threads > 1 else []
+    room = WARP // threads
     for axis in reversed(order):
-        if counts[axis] > 1 and prod(count for count, _ in warp) < WARP:
-            warp.append((min(counts[axis], WARP), work.kept[axis].strides))
+        if counts[axis] > 1 and room > 1:
+            warp.append((min(counts[axis], room), work.kept[axis].strides))
+            room = ceil_div(room, counts[axis])
 
     moves = passes = held = 0.0
     for view, space in enumerate(work.spaces):
