@@ -72,7 +72,11 @@ class Launch:
         self._inputs = program.inputs
         touched = self.binding.executable.requirements.touched
         self._numbers = [n for n in by_value if n in touched]
-        self._sparse = [n for n in on_host if n in touched and n not in by_value]
+        self._sparse = [
+            (n, _uploaded(program.inputs[n], problem.layouts[n], self.device.index).address)
+            for n in on_host
+            if n in touched and n not in by_value
+        ]
         self._on_device = [n for n in touched if n not in on_host]
         self._layouts, has_out = problem.layouts, len(places) > count
         self._spans = overlap_spans(problem) if has_out else ()
@@ -86,13 +90,13 @@ class Launch:
         lent = [x.storage for x in arrays if type(x) is RawView]
         stream = self.framework.stream(self.device.index) or device_memory.leading_stream(lent)
         arrays += [make(stream) for make in self._makers]
-        for n in self._sparse:
-            arrays[n] = _uploaded(self._inputs[n], self._layouts[n], self.device.index)
 
         addresses, storages = array("q", bytes(8 * len(arrays))), []
         for n in self._numbers:
             addresses[n] = borrow(arrays[n]).address
-        for n in self._on_device + self._sparse:
+        for n, address in self._sparse:
+            addresses[n] = address
+        for n in self._on_device:
             if type(x := arrays[n]) is RawView:
                 addresses[n] = x.address
                 storages.append(x.storage)
@@ -148,7 +152,10 @@ class Launch:
 
 @cache
 def _uploaded(constant: Input, layout: Layout, index: int) -> RawView:
-    """A sparse constant that a kernel reads as an array. It stays, as the kernel does."""
+    """A sparse constant that a kernel reads as an array. It stays, as the kernel does.
+
+    The upload has finished on return, so any stream can read it without waiting for another.
+    """
     assert constant.pattern is not None
     values = np.zeros(layout.shape, layout.dtype.numpy)
     for position, value in zip(constant.pattern.positions, constant.pattern.values, strict=True):
