@@ -6,9 +6,13 @@ from typing import Any
 
 import cupy
 
-from einfuse.memory import cuda_interface
+from einfuse import dtypes
+from einfuse.errors import ElementError
+from einfuse.memory.storage import Storage
 from einfuse.memory.streams import Stream
-from einfuse.memory.view import RawView
+from einfuse.memory.view import RawView, checked_size
+from einfuse.planning.signature import Layout
+from einfuse.runtime.cuda import reaper
 
 
 class CupyStream(Stream):
@@ -19,7 +23,12 @@ class CupyStream(Stream):
 
     def allocate(self, size: int) -> tuple[int, object]:
         with cupy.cuda.Device(self.index):
-            pointer = cupy.cuda.alloc(size)
+            try:
+                pointer = cupy.cuda.alloc(size)
+            except MemoryError:
+                # The operands of earlier calls go back to its pool only once those have finished.
+                reaper.drain()
+                pointer = cupy.cuda.alloc(size)
         return pointer.ptr, pointer
 
 
@@ -29,6 +38,14 @@ def current_stream(index: int) -> Stream:
 
 
 def borrow(array: Any, copy: bool | None) -> RawView:
-    return cuda_interface.borrow(
-        array, array.__cuda_array_interface__, current_stream(array.device.id)
-    )
+    """Not through its array interface, which cannot name bfloat16."""
+    if (dtype := dtypes.STORABLE.get(dtypes.numpy_name(array.dtype))) is None:
+        raise ElementError(
+            f"the array has type {array.dtype}; the types are {', '.join(dtypes.STORABLE)}"
+        )
+    layout, address = Layout(dtype, array.shape, array.strides), array.data.ptr
+    stream = current_stream(array.device.id)
+    # The owner outlives the storage, until an event on the stream, which CuPy must not destroy first.
+    owner = array, stream
+    storage = Storage(address, checked_size(address, layout), owner, f"cuda:{stream.index}", stream)
+    return RawView(storage, 0, *layout, False)
