@@ -30,6 +30,8 @@ from einfuse.program.graph import Input, Program
 from einfuse.program.shapes import infer_shapes
 from einfuse.tensor import Tensor
 
+_ALIGNMENT = 16
+
 
 class JaxPromotion(dtypes.Promotion):
     def common(self, arrays: Sequence[tuple[DType, int]], numbers: Sequence[complex]) -> DType:
@@ -83,8 +85,7 @@ class Jax(Framework):
             raise GradientError(
                 f"{subject} is being traced by JAX, so the result must be a JAX array"
             )
-        if operand.is_deleted():
-            raise OperandError(f"{subject} has been deleted or donated")
+        _require_alive(operand, subject)
         if _place(operand) != CPU:
             return EXPORTERS.readable(operand, subject)
         return super().readable(np.asarray(operand), subject)
@@ -98,6 +99,11 @@ class Jax(Framework):
         return lambda array: jax.device_put(array, cpu, may_alias=True)
 
 
+def _require_alive(value: Any, subject: str) -> None:
+    if isinstance(value, jax.Array) and value.is_deleted():
+        raise OperandError(f"{subject} has been deleted or donated")
+
+
 def _place(value: Any) -> str:
     """A sharded array counts as being on its first device."""
     if not isinstance(value, jax.Array):
@@ -109,19 +115,25 @@ def _place(value: Any) -> str:
 
 
 def _lent(array: Any) -> Any:
-    """JAX takes only dense memory."""
+    """JAX takes only dense memory, and XLA refuses to run on any that is not aligned."""
     if not isinstance(array, RawView):
         return array
-    is_usable = layouts.is_dense(array.layout) and not array.readonly
+    is_usable = (
+        layouts.is_dense(array.layout) and not array.readonly and not array.address % _ALIGNMENT
+    )
     return jax.dlpack.from_dlpack(Tensor._over(array if is_usable else copied(array)))
 
 
 def _for_tracing(value: Any) -> Any:
+    _refuse_wrapping(value)
+    return jnp.asarray(value)
+
+
+def _refuse_wrapping(value: Any) -> None:
     if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
         narrow = jax.dtypes.canonicalize_dtype(value.dtype)
         if not np.array_equal(value.astype(narrow), value):
             raise DTypeError(f"JAX would wrap these integers to {narrow}; turn on jax_enable_x64")
-    return jnp.asarray(value)
 
 
 def _require_representable(dtype: DType) -> None:
@@ -134,16 +146,36 @@ primitive = Primitive("einfuse")
 primitive.multiple_results = True
 
 
-def _run_now(*operands: Any, program: Program) -> Sequence[Any]:
-    places = [CPU if isinstance(x, jax.Array) and x.is_deleted() else _place(x) for x in operands]
-    if set(places) != {CPU}:
-        # XLA owns the streams and the allocator, so on a GPU even an eager call goes through it.
-        common_device(program, places, [layouts.dense(dtypes.BOOL, x.shape) for x in operands])
-        with jax.disable_jit(False):
-            results: Sequence[Any] = _jitted(program)(*operands)
+def _run_now(*operands: Any, program: Program, may_move: bool = False) -> Sequence[Any]:
+    for n, operand in enumerate(operands):
+        _require_alive(operand, f"operand {n}")
+    if set(places := list(map(_place, operands))) != {CPU}:
+        places = _once_moved(operands, places) if may_move else places
+        results: Sequence[Any] = _run_through_xla(program, operands, places)
         return results
     arrays = tuple([framework_of(x).readable(x, f"operand {n}") for n, x in enumerate(operands)])
     return results_of(program, site_of(program).execute(Call(FRAMEWORK, arrays)))
+
+
+def _once_moved(operands: Sequence[Any], places: list[str]) -> list[str]:
+    """JAX moves an array that is not committed to a device to those that are."""
+    pairs = list(zip(operands, places, strict=True))
+    held = [p for x, p in pairs if getattr(x, "committed", False) and (x.ndim or p != CPU)]
+    return [p if getattr(x, "committed", True) or not held else held[0] for x, p in pairs]
+
+
+def _run_through_xla(program: Program, operands: Sequence[Any], places: Sequence[str]) -> Any:
+    """XLA owns the streams and the allocator, so on a GPU even an eager call goes through it."""
+    shapes = [layouts.dense(dtypes.BOOL, np.shape(x)) for x in operands]
+    if common_device(program, places, shapes) != CPU:
+        # A number that is committed to the host could not follow the rest.
+        operands = [
+            np.asarray(x) if place == CPU else x for x, place in zip(operands, places, strict=True)
+        ]
+    for operand in operands:
+        _refuse_wrapping(operand)
+    with jax.disable_jit(False):
+        return _jitted(program)(*operands)
 
 
 @lru_cache(maxsize=1024)
@@ -202,7 +234,8 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], *, program: Program) ->
     return primitive.bind(*moved, program=mapped), [0] * len(program.results)
 
 
-primitive.def_impl(_run_now)
+# Under a transformation, constants and seeds are made on the default device, wherever the rest are.
+primitive.def_impl(partial(_run_now, may_move=True))
 primitive.def_abstract_eval(_abstract)
 ad.primitive_jvps[primitive] = _push_forward
 ad.primitive_transposes[primitive] = _transpose

@@ -52,10 +52,9 @@ def call_kernel(*operands: Any, program: Program, platform: str) -> Sequence[Any
         _pinned[header] = support.permanent(header), binding
     shapes = [jax.ShapeDtypeStruct(layout.shape, layout.dtype.numpy) for layout in results]
     shapes.append(jax.ShapeDtypeStruct((binding.scratch_bytes + CACHE_LINE,), np.uint8))
-    # An operand that is there only for its shape need not be computed.
-    needed = [
-        operand if n in program.needed else jnp.zeros(()) for n, operand in enumerate(operands)
-    ]
+    # An operand that is there only for its shape, or is in the code, need not be computed or uploaded.
+    touched = binding.executable.requirements.touched
+    needed = [operand if n in touched else jnp.zeros(()) for n, operand in enumerate(operands)]
     found: Sequence[Any] = jax.ffi.ffi_call(TARGET, shapes)(
         *needed, header=np.int64(_pinned[header][0])
     )
