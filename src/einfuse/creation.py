@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from einfuse import dtypes, formulas
-from einfuse.dynamo import is_compiling
+from einfuse.dynamo import device_in_graph, is_compiling
 from einfuse.errors import CopyError, OperandError, ShapeError
 from einfuse.execute import copies
 from einfuse.execute.site import active_trace
@@ -131,7 +131,7 @@ def full(shape: Any, value: Any, dtype: Any = None, device: Any = None) -> Any:
             sizes,
             value,
             dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype,
-            device=device,
+            device=device_in_graph() if device is None else device,
         )
     if not active_trace.get():
         return empty(shape, dtype, device).fill_(value)

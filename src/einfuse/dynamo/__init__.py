@@ -24,6 +24,13 @@ def call_in_graph(name: str, *args: Any, **kwargs: Any) -> Any:
     return in_graph.call(name, *map(in_graph.encode, args), **kwargs)
 
 
+def device_in_graph() -> str | None:
+    from einfuse.dynamo import devices
+
+    device: str | None = devices.ambient_device()
+    return device
+
+
 def opaque(function: Callable[P, Result]) -> Callable[P, Result]:
     name = function.__name__
     FUNCTIONS[name] = function

@@ -1,0 +1,47 @@
+"""Where a temporary belongs, when `torch.compile` is tracing the body that makes it.
+
+This reads the tracer's own frames. Having each fused function note its device would be a side effect,
+which the tracer refuses within `checkpoint` and `cond`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables.dicts import ConstDictVariable
+from torch._dynamo.variables.lazy import LazyVariableTracker
+from torch._dynamo.variables.lists import BaseListVariable
+from torch._dynamo.variables.tensor import TensorVariable
+from torch.utils._pytree import tree_leaves
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def ambient_device() -> str | None:
+    """That of the innermost function with tensors; a GPU if any of them is on one."""
+    frame: Any = InstructionTranslator.current_tx().output.current_tx
+    while frame is not None:
+        tensors = [x for local in frame.symbolic_locals.values() for x in _tensors(local)]
+        # A number on the host goes along with any device.
+        if devices := [x.device for x in tensors if x.ndim or x.device.type != "cpu"]:
+            return str(max(devices, key=lambda device: device.type != "cpu"))
+        frame = getattr(frame, "parent", None)
+    return None
+
+
+def _tensors(variable: Any) -> Iterator[Any]:
+    if type(variable) is LazyVariableTracker:
+        # To realise one that the function has not used would make its value a condition of the graph.
+        if not variable.is_realized():
+            yield from (x for x in tree_leaves(variable.peek_value()) if torch.is_tensor(x))
+            return
+        variable = variable.unwrap()
+    # isinstance would realise any other lazy kind.
+    if issubclass(kind := type(variable), TensorVariable):
+        yield variable
+    elif issubclass(kind, BaseListVariable | ConstDictVariable):
+        items = variable.items
+        for item in items.values() if isinstance(items, dict) else items:
+            yield from _tensors(item)
