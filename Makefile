@@ -3,7 +3,7 @@ BIN := .venv/bin
 # These settings make OpenBLAS, and so NumPy, slower than users would see it.
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu-wheels gpu-check
 
 demo: .venv/einfuse.installed
 	$(BENCH) benchmarks.einsum mass_apply grad_component uvu_conv allegro small_batched
@@ -19,6 +19,21 @@ lint: .venv/dev.installed
 
 bench: .venv/dev.installed
 	$(BENCH) benchmarks.$(or $(SUITE),einsum) $(ARGS)
+
+# What a PyTorch GPU environment may lack. They are pure Python, so they are imported unopened.
+gpu-wheels:
+	rm -rf .wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --dest .wheels opt_einsum platformdirs
+
+# Uses the GPU environment's own Python, and no network. The two time limits total under 8 minutes.
+gpu-check: REPORT ?= dist/gpu-report.md
+gpu-check: export PYTHONPATH := $(subst $() ,:,$(strip $(abspath src $(wildcard .wheels/*.whl)) $(PYTHONPATH)))
+gpu-check: export XLA_PYTHON_CLIENT_PREALLOCATE := false
+gpu-check:
+	$(PYTHON) -c 'import einfuse as ef; ef.zeros(1, device="cuda")'
+	EINFUSE_TEST_GPU=1 timeout --signal=INT --kill-after=10 170 \
+		$(PYTHON) -m pytest -q -n auto --maxprocesses 12 tests/gpu; tests=$$?; \
+	$(PYTHON) -m benchmarks.gpu --seconds 270 --report $(REPORT) $(ARGS) && exit $$tests
 
 .venv/einfuse.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
