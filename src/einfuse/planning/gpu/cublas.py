@@ -24,6 +24,8 @@ from einfuse.program.graph import Labels
 TILE, DEPTH_STEP = 64, 16
 """cuBLAS pads a product to about these multiples."""
 SMALLEST_SIDE = 8
+CALL_LAUNCHES = 1.5
+"""A call also picks its kernel, so a tiny product is not worth loading cuBLAS and a workspace."""
 PEAK_SHARE = 0.85
 COPY_SHARE = 0.75
 """Of memory's speed, what a transposing copy reaches."""
@@ -104,7 +106,7 @@ class GemmDraft(GpuDraft):
         )
 
         rate = gpu.memory_cycles_per_byte / gpu.processors
-        launches = (1 + sum(map(bool, copies))) * gpu.launch_cycles
+        launches = (CALL_LAUNCHES + sum(map(bool, copies))) * gpu.launch_cycles
         multiplying = max(self._arithmetic_cycles(kinds, dtype), sum(self.memory_bytes()) * rate)
         return launches + copied * rate / COPY_SHARE + multiplying / PEAK_SHARE
 

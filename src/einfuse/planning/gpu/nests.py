@@ -230,13 +230,14 @@ def _divide(work: _Work, gpu: Gpu) -> _Division:
         return min((_Division(order, tile, *sharing) for sharing in sharings), key=cycles)
 
     def best_tile(start: _Division) -> _Division:
-        """From a single result, keep lengthening the side that helps most."""
-        path = [start._replace(tile=(1,) * len(lengths))]
-        while longer := [
-            t for t in _longer(path[-1].tile, lengths) if prod(t) <= work.largest_tile
-        ]:
-            path.append(min((_Division(start.order, t, *start[2:]) for t in longer), key=cycles))
-        return min(start, *path, key=cycles)
+        seeds = (start._replace(tile=tile) for tile in _seeds(lengths, work.largest_tile))
+        return min(start, *map(lengthened, seeds), key=cycles)
+
+    def lengthened(division: _Division) -> _Division:
+        """Keep lengthening the side that helps most, while any does."""
+        tiles = _longer(division.tile, lengths, work.largest_tile)
+        best = min([division, *(division._replace(tile=tile) for tile in tiles)], key=cycles)
+        return best if best is division else lengthened(best)
 
     first = best_tile(best_layout((1,) * len(lengths)))
     second = min(first, best_layout(first.tile), key=cycles)
@@ -274,12 +275,23 @@ def _tile_lengths(work: _Work) -> list[list[int]]:
     return [lengths(side) if n in chosen else [1] for n, side in enumerate(work.kept)]
 
 
-def _longer(tile: tuple[int, ...], lengths: list[list[int]]) -> Iterator[tuple[int, ...]]:
-    """With one side at its next length, or at its longest."""
+def _seeds(lengths: list[list[int]], largest: int) -> Iterator[tuple[int, ...]]:
+    """A single result, and each side alone at its longest."""
+    ones = (1,) * len(lengths)
+    yield ones
     for n, options in enumerate(lengths):
-        later = options[options.index(tile[n]) + 1 :]
-        for length in later[:1] + later[1:][-1:]:
-            yield (*tile[:n], length, *tile[n + 1 :])
+        if 1 < options[-1] <= largest:
+            yield (*ones[:n], options[-1], *ones[n + 1 :])
+
+
+def _longer(
+    tile: tuple[int, ...], lengths: list[list[int]], largest: int
+) -> Iterator[tuple[int, ...]]:
+    """With one side at its next length."""
+    for n, options in enumerate(lengths):
+        for length in options[options.index(tile[n]) + 1 :][:1]:
+            if prod(tile) // tile[n] * length <= largest:
+                yield (*tile[:n], length, *tile[n + 1 :])
 
 
 def _sharings(work: _Work) -> Iterator[tuple[int, int]]:
