@@ -33,12 +33,10 @@ def ambient_device() -> str | None:
 
 def _tensors(variable: Any) -> Iterator[Any]:
     if type(variable) is LazyVariableTracker:
-        # To realise one that the function has not used would make its value a condition of the graph.
-        if not variable.is_realized():
-            yield from (x for x in tree_leaves(variable.peek_value()) if torch.is_tensor(x))
-            return
-        variable = variable.unwrap()
-    # isinstance would realise any other lazy kind.
+        # Realising makes it a condition of the graph, which suits a tensor but not an unused number.
+        if variable.is_realized() or any(map(torch.is_tensor, tree_leaves(variable.peek_value()))):
+            variable = variable.realize()
+    # isinstance would realise one that is still lazy.
     if issubclass(kind := type(variable), TensorVariable):
         yield variable
     elif issubclass(kind, BaseListVariable | ConstDictVariable):
