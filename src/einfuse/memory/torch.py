@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from einfuse import dtypes
 from einfuse.errors import CopyError, ElementError, ExchangeError
@@ -133,7 +134,9 @@ def _on_device(alias: torch.Tensor, reach: int) -> TorchStorage:
 
 
 def _legacy_deleter() -> int:
-    capsule = torch.empty(1, device=CPU).__dlpack__()
+    # This module may first be imported within a trace or a transform, whose tensors have no memory.
+    with _disable_current_modes(), torch._C._DisableFuncTorch():
+        capsule = torch.empty(1, device=CPU).__dlpack__()
     return dlpack.legacy_deleter(capsule_pointer(capsule, dlpack.LEGACY_NAME))
 
 
