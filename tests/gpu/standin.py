@@ -74,7 +74,8 @@ class Driver(Machine):
         types = [ctypes.c_uint64 if p.annotation is p.empty else p.annotation for p in parameters]
 
         def call(*arguments):
-            self.calls.append(name)
+            if threading.current_thread() is threading.main_thread():
+                self.calls.append(name)
             if name.endswith("Synchronize"):
                 self.is_running.wait()
             try:

@@ -144,6 +144,17 @@ def test_borrowed_memory_is_kept_until_its_work_is_done(driver):
 
 
 @needs_standin
+def test_memory_is_released_though_its_stream_has_gone(driver):
+    lent = foreign(driver)
+    tensor, alive = ef.asarray(lent.array), weakref.ref(lent.array)
+    tensor.sum()
+    del driver.objects[lent.handle], lent.array, tensor
+    ef.cuda.synchronize()
+    assert alive() is None
+    assert driver.violations.pop() == "cuStreamIsCapturing: no such stream"
+
+
+@needs_standin
 def test_a_deleter_may_free_at_once(driver):
     address, freed = driver.allocate(VALUES.nbytes, 0), threading.Event()
     tensor = ef.from_pointer(

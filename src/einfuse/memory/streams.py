@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -51,8 +53,9 @@ class Stream:
             address = self.device.allocate(size, self.handle)
         return address, Release(self._free, address)
 
-    def _free(self, address: int) -> None:
-        if not driver.is_started():
+    def _free(self, address: int, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit, even this module's names may be gone.
+        if is_exiting() or not driver.is_started():
             return
         if self.handle == LEGACY_STREAM and self.device.is_capturing(self.handle):
             reaper.keep(self.device, self.handle, Release(self._free, address))

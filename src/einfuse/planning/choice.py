@@ -45,7 +45,8 @@ def choose_stage(group: Group, settings: Settings, to_beat: float) -> Choice:
 
     if isinstance(settings.target, Gpu):
         options = [
-            Choice(cycles(blocking), (blocking,)) for blocking in gpu_blockings(group, settings)
+            Choice(cycles(blocking), (blocking,))
+            for blocking in gpu_blockings(group, settings, to_beat)
         ]
         return min([Choice(to_beat, ()), *options], key=lambda choice: choice.cycles)
 

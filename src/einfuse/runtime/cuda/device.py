@@ -19,6 +19,8 @@ LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 KEPT_POOL_BYTES = 1 << 30
 """Our pool keeps this much for reuse, and returns the rest at the next synchronisation."""
 _EVENT_BLOCKS, _EVENT_UNTIMED = 1, 2
+_WAITS_FOR_CAPTURE = 906
+"""The error of the legacy stream, while a stream that it would wait for is being captured."""
 _HOST_PORTABLE, _HOST_MAPPED, _ATTACH_GLOBAL = 1, 2, 1
 
 _devices: dict[int, Device] = {}
@@ -94,8 +96,10 @@ class Device:
 
     def is_capturing(self, stream: int) -> bool:
         with self.current():
-            # It is an error to ask of the legacy stream while one that it waits for is captured.
-            return any(driver.api().cuStreamIsCapturing(stream))
+            status, state = driver.api().cuStreamIsCapturing(stream)
+        if status not in (0, _WAITS_FOR_CAPTURE):
+            driver.refuse(status, "cuStreamIsCapturing")
+        return bool(status or state)
 
     def mark(self, stream: int) -> Any:
         """An event after the work that a stream has now. The caller must destroy it."""

@@ -37,13 +37,17 @@ def keep(device: Device, stream: int | None, kept: object) -> None:
 
 def _submit() -> None:
     # An IndexError means that another thread took the last.
-    with suppress(IndexError, DeviceError):
+    with suppress(IndexError):
         for _ in range(len(_postponed)):
             device, stream, kept = entry = _postponed.popleft()
-            if stream is not None and device.is_capturing(stream):
-                _postponed.append(entry)
-            else:
-                _waiting.put((device, None if stream is None else device.mark(stream), [kept]))
+            event = None
+            # If its owner has destroyed the stream, only the whole device can be waited for.
+            with suppress(DeviceError):
+                if stream is not None and device.is_capturing(stream):
+                    _postponed.append(entry)
+                    continue
+                event = None if stream is None else device.mark(stream)
+            _waiting.put((device, event, [kept]))
 
 
 def drain() -> None:
