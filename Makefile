@@ -23,7 +23,7 @@ bench: .venv/dev.installed
 # What a PyTorch GPU environment may lack. They are pure Python, so they are imported unopened.
 gpu-wheels:
 	rm -rf .wheels
-	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --dest .wheels opt_einsum platformdirs
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --dest .wheels opt_einsum platformdirs threadpoolctl
 
 # Uses the GPU environment's own Python, and no network. The two time limits total under 8 minutes.
 gpu-check: REPORT ?= dist/gpu-report.md

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 import einfuse as ef
-from benchmarks import timing
+from einfuse.cli import timing
 
 SECOND_PROCESS = """
 import numpy as np, time

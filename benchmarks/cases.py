@@ -5,36 +5,17 @@ import random
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
+from einfuse.cli.case import Case as Contraction
 
 STRUCTURAL_EXTENT = 16
 """Extents up to this come from the mathematics (3 dimensions, 2 spins), and are moved by 1 at most."""
 
 
 @dataclass(frozen=True)
-class Case:
+class Case(Contraction):
     name: str
     family: str
-    subscripts: str
-    sizes: dict
-    dtype: str
     source: str = ""
-
-    @property
-    def terms(self):
-        return self.subscripts.split("->")[0].split(",")
-
-    def operands(self):
-        generator = np.random.default_rng(0)
-
-        def draw(term):
-            shape = [self.sizes[label] for label in term]
-            values = generator.standard_normal(shape)
-            if "complex" in self.dtype:
-                values = values + 1j * generator.standard_normal(shape)
-            return values.astype(self.dtype)
-
-        return [draw(term) for term in self.terms]
 
     def perturbed(self, seed):
         """The same expression at other sizes. Labels that were equally long still are."""

@@ -6,27 +6,16 @@ import os
 import statistics
 import sys
 import tempfile
-import time
 import tracemalloc
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
-import numpy as np
-import opt_einsum
-
 import einfuse as ef
-from benchmarks import cases, peers, timing
+from benchmarks import cases
+from einfuse.cli import peers
+from einfuse.cli.contest import contest
 from einfuse.execute import launcher
-
-TOLERANCE = {4: 2e-5, 8: 1e-12}
-"""Of the largest error over the largest value, by the bytes in a real number."""
-
-
-def is_right(result, expected, dtype):
-    result = np.asarray(result)
-    limit = TOLERANCE[np.finfo(dtype).bits // 8] * np.abs(expected).max()
-    return result.shape == expected.shape and np.abs(result - expected).max() <= limit
 
 
 def peak_bytes(call):
@@ -41,34 +30,15 @@ def peak_bytes(call):
 
 def measure(case, compiled):
     arrays = case.operands()
-    wide = [array.astype(np.result_type(array, np.float64)) for array in arrays]
-    expected = opt_einsum.contract(
-        case.subscripts, *wide, optimize=peers.best_path(case.subscripts, wide)
-    )
     ours = {"numpy": partial(ef.einsum, case.subscripts, *arrays)}
     if find_spec("torch"):
         import torch
 
         ours["torch"] = partial(ef.einsum, case.subscripts, *map(torch.from_numpy, arrays))
-    time.sleep(timing.QUIET_SECONDS)
-    start = time.perf_counter()
-    ours["numpy"]()
-    first_call = time.perf_counter() - start
-    for interface, call in ours.items():
-        if not is_right(call(), expected, case.dtype):
-            raise SystemExit(f"{case.name}: wrong result through {interface}")
-
-    rivals = {}
-    for name, call in peers.contenders(case, arrays, compiled).items():
-        try:
-            if is_right(call(), expected, case.dtype):
-                rivals[name] = call
-            else:
-                print(f"{case.name}: {name} is left out, as its result is wrong", file=sys.stderr)
-        except Exception as error:
-            print(f"{case.name}: {name} is left out: {error!r:.200}", file=sys.stderr)
-    mine, theirs = timing.race(ours, rivals)
-    peer = min(theirs, key=theirs.get)
+    outcome = contest(case, arrays, ours, compiled=compiled)
+    for name, reason in outcome.left_out.items():
+        print(f"{case.name}: {name} is left out: {reason}", file=sys.stderr)
+    mine, theirs, peer = outcome.ours, outcome.theirs, outcome.peer
     return {
         "name": case.name,
         "family": case.family,
@@ -76,10 +46,10 @@ def measure(case, compiled):
         "peer": peer,
         "peer_seconds": theirs[peer],
         "ratios": {interface: theirs[peer] / seconds for interface, seconds in mine.items()},
-        "first_call": first_call,
-        "result_bytes": expected.size * arrays[0].itemsize,
+        "first_call": outcome.first_call,
+        "result_bytes": ours["numpy"]().nbytes,
         "peak_bytes": peak_bytes(ours["numpy"]),
-        "numpy_peak_bytes": peak_bytes(rivals["numpy, best order"]),
+        "numpy_peak_bytes": peak_bytes(next(peers.LIBRARIES["numpy"](case, arrays))[1]),
     }
 
 

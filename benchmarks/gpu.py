@@ -25,7 +25,8 @@ import numpy as np
 import opt_einsum
 
 import einfuse as ef
-from benchmarks import assembly, cases, peers
+from benchmarks import assembly, cases
+from einfuse.cli import peers
 
 TARGET_FAMILIES, TARGET_MEAN, TARGET_WORST = ("fem", "equivariant", "small_batched"), 3.0, 0.9
 MEGABYTES = 400

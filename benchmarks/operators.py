@@ -11,7 +11,8 @@ import torch
 from e3nn import o3
 
 import einfuse as ef
-from benchmarks import cases, timing
+from benchmarks import cases
+from einfuse.cli import timing
 from examples import equivariant, poisson
 
 

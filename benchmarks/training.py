@@ -15,8 +15,10 @@ import numpy as np
 import torch
 
 import einfuse as ef
-from benchmarks import cases, peers, timing
-from benchmarks.einsum import is_right
+from benchmarks import cases
+from einfuse import dtypes
+from einfuse.cli import peers, timing
+from einfuse.cli.contest import closeness
 from einfuse.execute import launcher
 from einfuse.memory import allocator
 
@@ -85,7 +87,7 @@ def measure(case, compiled):
     for mine, expected in zip(
         ours()[1], step(rivals["torch"], wide, seed.to(wide[0].dtype))[1], strict=True
     ):
-        if not is_right(mine, expected.resolve_conj().numpy(), case.dtype):
+        if not closeness(expected.resolve_conj().numpy(), dtypes.parse(case.dtype))(mine):
             raise SystemExit(f"{case.name}: a gradient is wrong")
     for call in calls.values():
         call()

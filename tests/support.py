@@ -110,7 +110,9 @@ def cramped(target):
 
 def site_for(subscripts, count, target=None, schedule=None, **options):
     site, _ = find_site(subscripts, (None,) * count, **options)
-    return replace(site, options=Options(target, schedule, site.options.memory_limit))
+    return replace(
+        site, options=Options(target, schedule, site.options.memory_limit, may_start_generic=False)
+    )
 
 
 @contextmanager

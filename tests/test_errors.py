@@ -98,3 +98,11 @@ def test_a_result_too_large_for_memory_is_refused_before_compiling(length):
         ef.einsum("i,j,k->ijk", line, line, line)
     assert isinstance(raised.value, ef.EinfuseError)
     assert ef.cache_stats().compiled == before
+
+
+def test_a_strategy_narrows_to_out_only_if_nothing_is_lost():
+    out = np.array([0])
+    assert ef.einsum("ij->i", [[1.5, 1.5]], out=out, optimize="greedy").tolist() == [3]
+    with pytest.raises(ef.DTypeError, match="cannot be cast from float64 to int64"):
+        ef.einsum("ij->i", [[1.5, 1.0]], out=out, optimize="greedy")
+    assert out.tolist() == [3]

@@ -1,6 +1,7 @@
 """einfuse compiles tensor contractions into fused kernels, and runs them on borrowed memory."""
 
 import numpy as _np
+import threadpoolctl as _threadpoolctl
 
 from einfuse import cuda, nn
 from einfuse.creation import asarray, empty, from_dlpack, from_pointer, full, ones, zeros
@@ -17,6 +18,7 @@ from einfuse.errors import (
     IndexingError,
     NotationError,
     OperandError,
+    PathError,
     ReadOnlyError,
     ShapeError,
     TargetError,
@@ -56,6 +58,7 @@ from einfuse.fused import fuse
 from einfuse.kernel import Kernel, compile
 from einfuse.operators import NUMPY_FUNCTIONS as _NUMPY_FUNCTIONS
 from einfuse.runtime.kernels import cache_stats
+from einfuse.runtime.limits import Controller as _Controller
 from einfuse.runtime.pool import get_num_threads, set_num_threads
 from einfuse.tensor import Tensor, WeakTensor
 
@@ -75,6 +78,7 @@ __all__ = [
     "Kernel",
     "NotationError",
     "OperandError",
+    "PathError",
     "ReadOnlyError",
     "ShapeError",
     "TargetError",
@@ -130,6 +134,7 @@ __all__ = [
     "zeros",
 ]
 
+_threadpoolctl.register(_Controller)
 _NUMPY_FUNCTIONS.update(
     {getattr(_np, f.__name__): f for f in (einsum, tensordot, where, sum, mean, max, concat, stack)}
 )

@@ -17,6 +17,10 @@ class ArgumentError(EinfuseError, ValueError):
     """An argument has a value that cannot be used."""
 
 
+class PathError(ArgumentError, RuntimeError):
+    """An order of contraction does not fit the operands."""
+
+
 class ReadOnlyError(EinfuseError, ValueError):
     """A write was asked of read-only memory."""
 

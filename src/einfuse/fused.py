@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial, update_wrapper
+from operator import attrgetter
 from types import MethodType
 from typing import Any
 
@@ -147,6 +150,14 @@ class Fused:
             if is_compiling()
             else Fused(MethodType(self.body, instance))
         )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        module, name = (getattr(self, key, "") for key in ("__module__", "__qualname__"))
+        with suppress(AttributeError, KeyError):
+            if attrgetter(name)(sys.modules[module]) is self:
+                # As a decorator we took its name, so this is where pickle can find it.
+                self.body.__qualname__ = f"{name}.body"
+        return fuse, (self.body,)
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """How a call with these arguments would run, as `Kernel.explain` tells it."""

@@ -44,16 +44,14 @@ class Inspection:
             options = options._replace(by_value=numbers)
         self._recipe, _ = find_recipe(problem, options)
 
-    def _compile(self) -> None:
+    def compile(self) -> None:
         if host.is_runnable(self._recipe.settings.target):
             self._recipe.executable()
 
     def explain(self) -> str:
-        """The order of the steps, their fusion and schedules, and the flops and bytes."""
         return explain(self._recipe.plan)
 
-    def source(self, language: str = "llvm") -> str:
-        """The generated code, as `"llvm"` or `"asm"`. For a GPU, `"ptx"` is the same as `"asm"`."""
+    def source(self, language: str) -> str:
         plan = self._recipe.plan
         is_gpu = isinstance(plan.target, Gpu)
         if language not in (languages := ["llvm", "asm", *["ptx"] * is_gpu]):

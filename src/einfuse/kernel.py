@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from einfuse import dtypes
 from einfuse.creation import asarray
 from einfuse.dynamo import is_compiling
 from einfuse.errors import ArgumentError, EinfuseError
@@ -15,6 +19,7 @@ from einfuse.execute.site import Site, active_trace
 from einfuse.functions.contractions import einsum, find_site, read_memory_limit
 from einfuse.fused import Fused, Recording, record
 from einfuse.inspection import Inspection
+from einfuse.memory.borrow import borrow
 from einfuse.planning.gpu import GPU_SCHEDULES
 from einfuse.planning.schedules import SCHEDULES
 from einfuse.runtime import host
@@ -24,22 +29,80 @@ from einfuse.tracing.tape import replay_shapes
 MAX_TRACES = 16
 _EINSUM_OPTIONS = ("dtype", "order", "casting", "optimize")
 
+How = tuple[str | None, str | None, int | None]
+"""The target, the schedule and the memory limit that were asked for."""
 
-class Kernel(Inspection):
-    """A compiled computation. Operands unlike those that it was compiled for get more code."""
+
+@dataclass(frozen=True)
+class Outline:
+    """Stands for an example array. Stored pickles name this class and its fields."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def of(leaf: Any) -> Any:
+        if not is_array(leaf):
+            return leaf
+        dtype, shape, strides = borrow(leaf).layout
+        return Outline(dtype.name, shape, strides)
+
+    @staticmethod
+    def fill(leaf: Any) -> Any:
+        """An array that must not be read."""
+        if not isinstance(leaf, Outline):
+            return leaf
+        return as_strided(np.empty(1, dtypes.BY_NAME[leaf.dtype].numpy), leaf.shape, leaf.strides)
+
+
+class Kernel:
+    """A compiled computation. Operands unlike those that it was compiled for get more code.
+
+    It can be pickled. Its code stays behind, and is compiled again where it is called.
+    """
+
+    def __init__(self, arguments: tuple[Any, ...], keywords: dict[str, Any], how: How) -> None:
+        target, schedule, limit = self._how = how
+        chosen = None if target is None else host.find_target(target)
+        self._options = Options(chosen, schedule, limit, may_start_generic=False)
+        self._examples = map_leaves(Outline.of, (arguments, keywords))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
+    def _inspect(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Inspection:
+        raise NotImplementedError
+
+    @cached_property
+    def _inspection(self) -> Inspection:
+        return self._inspect(*map_leaves(Outline.fill, self._examples))
+
+    def explain(self) -> str:
+        """The order of the steps, their fusion and schedules, and the flops and bytes."""
+        return self._inspection.explain()
+
+    def source(self, language: str = "llvm") -> str:
+        """The generated code, as `"llvm"` or `"asm"`. For a GPU, `"ptx"` is the same as `"asm"`."""
+        return self._inspection.source(language)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return make_kernel, (*self._examples, self._how)
+
 
 class _EinsumKernel(Kernel):
-    def __init__(
-        self, subscripts: Any, operands: tuple[Any, ...], options: Options, keywords: dict[str, Any]
-    ) -> None:
-        site, operands = find_site(subscripts, operands, **keywords)
-        self._site = replace(site, options=options)
-        self._text, self._keywords = subscripts if isinstance(subscripts, str) else None, keywords
-        super().__init__(self._site, operands)
+    def __init__(self, arguments: tuple[Any, ...], keywords: dict[str, Any], how: How) -> None:
+        if unknown := keywords.keys() - _EINSUM_OPTIONS:
+            raise ArgumentError(
+                f"compile takes no {min(unknown)}=; its options are {', '.join(_EINSUM_OPTIONS)}"
+            )
+        super().__init__(arguments, keywords, how)
+        first, *rest = map_leaves(Outline.fill, arguments)
+        self._site = replace(find_site(first, tuple(rest), **keywords)[0], options=self._options)
+        self._text, self._keywords = first if isinstance(first, str) else None, keywords
+
+    def _inspect(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Inspection:
+        return Inspection(self._site, find_site(arguments[0], arguments[1:], **keywords)[1])
 
     def __call__(self, *operands: Any, out: Any = None) -> Any:
         if is_compiling() and self._text is not None:
@@ -52,11 +115,17 @@ class _EinsumKernel(Kernel):
 class _Trace:
     """A recording, with all that it captured, and the arguments that it is right for."""
 
-    form: object
+    form: Any
     shapes: list[Any]
     recording: Recording
     captured: tuple[Any, ...]
     site: Site
+
+    @property
+    def occasion(self) -> str:
+        """What it was traced for, in words that are the same in any process."""
+        form, _, _ = self.form
+        return repr((form, sorted(self.recording.read_extents.values()), len(self.captured)))
 
     def suits(self, form: object, shapes: list[Any]) -> bool:
         if form != self.form:
@@ -86,15 +155,27 @@ class _Identity:
 
     __hash__ = None  # type: ignore[assignment]
 
+    def __repr__(self) -> str:
+        return type(self.item).__name__
+
 
 class _FrozenKernel(Kernel):
     """Traced again only for arguments that the first trace would be wrong for."""
 
-    def __init__(self, body: Callable[..., Any], args: Any, kwargs: Any, options: Options) -> None:
-        self._body, self._options = body, options
+    def __init__(self, arguments: tuple[Any, ...], keywords: dict[str, Any], how: How) -> None:
+        super().__init__(arguments, keywords, how)
+        self._body = arguments[0].body if isinstance(arguments[0], Fused) else arguments[0]
         self._traces: list[_Trace] = []
-        trace, operands = self._find(args, kwargs)
-        super().__init__(trace.site, operands)
+        self._frozen: dict[str, tuple[Any, ...]] = {}
+        """What it had captured in the process that pickled it."""
+
+    def _inspect(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Inspection:
+        trace, operands = self._find(arguments[1:], keywords)
+        return Inspection(trace.site, operands)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        frozen = self._frozen | {trace.occasion: trace.captured for trace in self._traces[:1]}
+        return *super().__reduce__(), {"_frozen": frozen}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or active_trace.get():
@@ -108,7 +189,7 @@ class _FrozenKernel(Kernel):
         def describe(leaf: Any) -> object:
             if is_array(leaf):
                 arrays.append(leaf if hasattr(leaf, "shape") else asarray(leaf))
-                return framework_of(leaf), arrays[-1].dtype, len(arrays[-1].shape)
+                return framework_of(leaf).name, arrays[-1].dtype, len(arrays[-1].shape)
             return (
                 (type(leaf), repr(leaf))
                 if isinstance(leaf, int | float | complex | str)
@@ -123,10 +204,16 @@ class _FrozenKernel(Kernel):
         recording, operands = record(self._body, args, kwargs, apart=True)
         site = Site(recording.program, options=self._options)
         trace = _Trace(form, shapes, recording, operands[len(arrays) :], site)
+        trace.captured = self._frozen.get(trace.occasion, trace.captured)
         # What torch computed from a parameter inside the body belongs to this call's graph alone.
         if not any(getattr(x, "grad_fn", None) for x in trace.captured):
             self._traces = [*self._traces[:1], trace, *self._traces[1 : MAX_TRACES - 1]]
         return trace, (*arrays, *trace.captured)
+
+
+def make_kernel(arguments: tuple[Any, ...], keywords: dict[str, Any], how: How) -> Kernel:
+    """Stored pickles name this function, so its name and its arguments must stay as they are."""
+    return (_FrozenKernel if callable(arguments[0]) else _EinsumKernel)(arguments, keywords, how)
 
 
 def compile(
@@ -156,16 +243,8 @@ def compile(
         known := dict.fromkeys([*SCHEDULES, *GPU_SCHEDULES])
     ):
         raise ArgumentError(f"there is no schedule {schedule!r}; they are {', '.join(known)}")
-    chosen = None if target is None else host.find_target(target)
-    options = Options(chosen, schedule, read_memory_limit(memory_limit))
-    if callable(computation):
-        body = computation.body if isinstance(computation, Fused) else computation
-        kernel: Kernel = _FrozenKernel(body, operands, keywords, options)
-    elif unknown := keywords.keys() - _EINSUM_OPTIONS:
-        raise ArgumentError(
-            f"compile takes no {min(unknown)}=; its options are {', '.join(_EINSUM_OPTIONS)}"
-        )
-    else:
-        kernel = _EinsumKernel(computation, operands, options, keywords)
-    kernel._compile()
+    arguments = (computation, *operands)
+    kernel = make_kernel(arguments, keywords, (target, schedule, read_memory_limit(memory_limit)))
+    kernel._inspection = kernel._inspect(arguments, keywords)
+    kernel._inspection.compile()
     return kernel

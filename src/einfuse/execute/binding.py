@@ -9,7 +9,7 @@ from math import prod
 from typing import NamedTuple
 
 from einfuse.errors import AllocationError, TargetError
-from einfuse.execute.variants import specialiser
+from einfuse.execute.variants import Specialiser, specialiser
 from einfuse.memory import layouts
 from einfuse.memory.devices import CPU, device_index
 from einfuse.planning.signature import Layout
@@ -38,6 +38,9 @@ class Options(NamedTuple):
     schedule: str | None = None
     memory_limit: int | None = None
     by_value: tuple[int, ...] = ()
+    may_start_generic: bool = True
+    sharers: int = 1
+    """How many calls like this one may be running at once, and so share the threads."""
 
     def on(self, gpu: Gpu, by_value: tuple[int, ...] = ()) -> Options:
         """For a call on a GPU. A target that was asked for must be one that it can run."""
@@ -70,16 +73,20 @@ class Binding(NamedTuple):
     """The address of the threads that run its stages; on a GPU, of their kernels."""
 
 
-def find_recipe(problem: Problem, options: Options) -> tuple[Recipe, list[int]]:
+def find_specialiser(problem: Problem, options: Options) -> Specialiser:
     target, limit = options.target or host.find_target(), options.memory_limit
     if isinstance(target, Gpu):
         memory, threads = target.memory_bytes, target.processors
     else:
-        memory, threads = host.memory_bytes(), pool.get_num_threads()
+        memory, threads = host.memory_bytes(), max(pool.get_num_threads() // options.sharers, 1)
     limit = memory // SCRATCH_SHARE if limit is None else limit
     settings = Settings(target, threads, options.schedule, limit, options.by_value)
+    return specialiser(problem.program, settings)
+
+
+def find_recipe(problem: Problem, options: Options) -> tuple[Recipe, list[int]]:
     with jit.lock:
-        return specialiser(problem.program, settings).choose(problem.dimensions, problem.layouts)
+        return find_specialiser(problem, options).choose(problem.dimensions, problem.layouts)
 
 
 def bind(problem: Problem, options: Options, team: int | None = None) -> Binding:
@@ -89,11 +96,17 @@ def bind(problem: Problem, options: Options, team: int | None = None) -> Binding
     *offsets, scratch = executable.requirements.offsets(partial(evaluate, values=values))
     if isinstance(executable.code, DeviceCode):
         return Binding(executable, values + offsets, scratch, False, executable.code.kernels)
+    return bind_on_host(problem, executable, values + offsets, scratch, team)
+
+
+def bind_on_host(
+    problem: Problem, executable: Executable, sizes: list[int], scratch: int, team: int | None
+) -> Binding:
     require_memory(scratch, "the scratch space for intermediates")
     is_long = prod([extent or 1 for extent in problem.dimensions.extents]) > LONG_CALL_STEPS
     if is_long and team is None:
         pool.the_pool().grow(executable.requirements.threads)
-    return Binding(executable, values + offsets, scratch, is_long, team or pool.the_pool().address)
+    return Binding(executable, sizes, scratch, is_long, team or pool.the_pool().address)
 
 
 def require_memory(size: int, subject: str, device: str = CPU) -> None:

@@ -39,6 +39,7 @@ _ADAPTERS = {
     ("torch", "Tensor"): "einfuse.frameworks.torch",
     ("jax", "Array"): "einfuse.frameworks.jax",
     ("cupy", "ndarray"): "einfuse.frameworks.cupy",
+    ("dask.array", "Array"): "einfuse.frameworks.dask",
     ("einfuse.tensor", "Tensor"): "einfuse.frameworks.own",
     ("einfuse.tracing.tracer", "Tracer"): "einfuse.tracing.trace",
 }
@@ -248,6 +249,12 @@ def as_readable(operand: Any, subject: str) -> Any:
     if is_constant(operand):
         return constant_array(operand)
     return framework_of(operand).readable(operand, subject)
+
+
+def shape_of(operand: Any) -> tuple[Any, ...]:
+    return tuple(
+        (operand if hasattr(operand, "shape") else as_readable(operand, "an operand")).shape
+    )
 
 
 def describe_all(operands: Sequence[Any]) -> tuple[Input, ...]:

@@ -14,7 +14,7 @@ import numpy as np
 from einfuse import dtypes
 from einfuse.errors import ArgumentError, DTypeError, ShapeError
 from einfuse.execute import constants
-from einfuse.execute.binding import Options, Problem, bind, overlap_spans, require_memory
+from einfuse.execute.binding import Options, Problem, overlap_spans, require_memory
 from einfuse.execute.device import Launch, as_device_array, common_device
 from einfuse.execute.frameworks import (
     RAW_VIEWS,
@@ -25,6 +25,7 @@ from einfuse.execute.frameworks import (
     framework_of,
 )
 from einfuse.execute.launcher import PREPARED, Record, launcher, make_header, records, remember
+from einfuse.execute.warmup import bind_new_call
 from einfuse.memory import layouts
 from einfuse.memory.devices import CPU
 from einfuse.memory.view import RawView
@@ -200,14 +201,14 @@ class Site:
                 _joined(list(map(framework.allocator, results))),
                 _each(list(map(framework.finisher, results))),
             )
-        binding = bind(problem, self.options, framework.team())
+        binding, meter = bind_new_call(problem, self.options, framework.team())
         header = make_header(
             binding, len(results), () if call.out is None else overlap_spans(problem)
         )
         record = Record(header, framework.guarded(prepare), finish, (self, binding))
         key = launcher().key(self.token(framework, call.constants), call.arrays, call.out)
         assert key is not None
-        remember(key, record)
+        remember(key, record._replace(prepare=_metered(record.prepare, meter)) if meter else record)
         return record
 
 
@@ -273,6 +274,13 @@ def _joined(allocators: Sequence[Callable[..., Any]]) -> Callable[[Any, Any], An
     return (
         allocators[0] if len(allocators) == 1 else lambda *_: tuple([make() for make in allocators])
     )
+
+
+def _metered(
+    prepare: Callable[[Any, Any], Any] | None, meter: Callable[[], bool]
+) -> Callable[[Any, Any], Any]:
+    allowed = prepare or (lambda _, out: out)
+    return lambda operands, out: allowed(operands, out) if meter() else None
 
 
 def _each(finishers: Sequence[Callable[[Any], Any] | None]) -> Callable[[Any], Any] | None:

@@ -44,9 +44,25 @@ class Specialiser:
     def __init__(self, program: Program, settings: Settings) -> None:
         self.program, self.settings = program, settings
         self.variants: list[Variant] = []
+        self.generic_cycles = 0.0
+        """Spent on the generic kernel, for want of one of these."""
 
     def choose(self, dimensions: Dimensions, layouts: Sequence[Layout]) -> tuple[Recipe, list[int]]:
         """A recipe that is right for this call, and the values of its symbols."""
+        if found := self._reuse(dimensions, layouts):
+            return found
+        variant = self._new_variant(dimensions, layouts)
+        self.variants = [*self.variants[1 - MAX_VARIANTS :], variant]
+        return variant.recipe, list(variant.recipe.values)
+
+    def has(self, dimensions: Dimensions, layouts: Sequence[Layout]) -> bool:
+        """Whether a call would need no compiling."""
+        is_known = self._reuse(dimensions, layouts) is not None
+        return is_known or self._new_variant(dimensions, layouts).recipe.is_cached()
+
+    def _reuse(
+        self, dimensions: Dimensions, layouts: Sequence[Layout]
+    ) -> tuple[Recipe, list[int]] | None:
         signatures: dict[frozenset[int], tuple[Signature, list[int]]] = {}
 
         def signature_for(variable: frozenset[int]) -> tuple[Signature, list[int]]:
@@ -59,13 +75,12 @@ class Specialiser:
                 signature, values = signature_for(variable)
                 if signature == recipe.signature and self._admits(recipe.requirements(), values):
                     return recipe, values
+        return None
 
+    def _new_variant(self, dimensions: Dimensions, layouts: Sequence[Layout]) -> Variant:
         variable = self._variable(dimensions)
-        signature, values = signature_for(variable)
-        recipe = Recipe(self.program, signature, values, self.settings)
-        variant = Variant(dimensions, variable, recipe)
-        self.variants = [*self.variants[1 - MAX_VARIANTS :], variant]
-        return recipe, values
+        signature, values = make_signature(self.program, dimensions, layouts, variable)
+        return Variant(dimensions, variable, Recipe(self.program, signature, values, self.settings))
 
     def _admits(self, needs: Requirements, values: Sequence[int]) -> bool:
         value, limit = partial(evaluate, values=values), self.settings.memory_limit

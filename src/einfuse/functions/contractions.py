@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import operator
 import reprlib
-from collections.abc import Sequence
 from functools import lru_cache, partial
 from math import inf
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from einfuse import dtypes, formulas
 from einfuse.dynamo import FUNCTIONS, call_in_graph, is_compiling, opaque
-from einfuse.errors import ArgumentError, NotationError, OperandError
+from einfuse.errors import ArgumentError, DTypeError, NotationError, OperandError
 from einfuse.execute.binding import Options
+from einfuse.execute.frameworks import describe_all, shape_of
 from einfuse.execute.launcher import launcher
-from einfuse.execute.site import Site, active_trace
+from einfuse.execute.site import COPY, Site, active_trace, check_out_shape
+from einfuse.functions import paths
+from einfuse.planning.network import Network
 from einfuse.program.graph import Path
 from einfuse.program.indexing import read_integers
 from einfuse.program.notation import Subscripts, parse_interleaved, parse_string
@@ -23,7 +26,6 @@ from einfuse.program.statements import parse_statement
 
 MAX_SITES = 2048
 _CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
-_STRATEGIES = (True, False, None, "auto", "greedy", "optimal", "dp")
 
 _active_trace = active_trace.get
 _plain_sites: dict[str, Site] = {}
@@ -31,7 +33,7 @@ _plain_sites: dict[str, Site] = {}
 
 
 def einsum(
-    subscripts: Any,
+    subscripts: Any = (),
     /,
     *operands: Any,
     out: Any = None,
@@ -40,6 +42,7 @@ def einsum(
     casting: str = "safe",
     optimize: Any = True,
     memory_limit: int | None = None,
+    executor: Any = None,
 ) -> Any:
     """Evaluate an Einstein summation, as `numpy.einsum` does, in one compiled kernel.
 
@@ -54,24 +57,32 @@ def einsum(
         dtype: The type that every operand is cast to before any arithmetic.
         order: The layout of a new result: `"C"`, `"F"`, `"A"` or `"K"`.
         casting: Which casts to `dtype` and to `out` are allowed, as in NumPy.
-        optimize: The order of contraction is planned, unless this is an explicit path.
+        optimize: The order of contraction is planned, unless this is an explicit path, or an
+            optimiser of opt_einsum's or cotengra's.
         memory_limit: The most bytes of scratch space to use for intermediates.
+        executor: A `concurrent.futures` executor, to spread slices of the work over.
 
     >>> einsum("ij,j->i", [[1, 2], [3, 4]], [1, 1])
     array([3, 7])
     """
-    if is_compiling():
+    if is_compiling() and executor is None:
         options = {"dtype": dtype, "order": order, "casting": casting, "optimize": optimize}
         return call_in_graph(
             "einsum", subscripts, *operands, out=out, memory_limit=memory_limit, **options
         )
     plain = dtype is None and order == "C" and casting == "safe" and optimize is True
-    if plain and memory_limit is None and type(subscripts) is str:
+    if plain and memory_limit is None and executor is None and type(subscripts) is str:
         site = _plain_sites.get(subscripts) or _plain_site(subscripts)
     else:
         site, operands = find_site(
             subscripts, operands, dtype, order, casting, optimize, memory_limit
         )
+        if executor is not None:
+            from einfuse.functions.slices import contract_in_slices
+
+            return contract_in_slices(site, operands, out, executor)
+        if type(out) is np.ndarray and casting == "safe" and optimize in ("greedy", "optimal"):
+            return _write_if_exact(site, operands, out)
     result = None if _active_trace() else _launch(site, operands, out)
     return site.run(operands, out) if result is None else result
 
@@ -130,6 +141,19 @@ def _launch(*arguments: Any) -> Any:
     return _launch(*arguments)
 
 
+def _write_if_exact(site: Site, operands: tuple[Any, ...], out: Any) -> Any:
+    """Given a strategy, NumPy casts to `out` whatever that loses. We do so if it loses nothing."""
+    try:
+        return site(operands, out)
+    except DTypeError:
+        result = site(operands)
+        check_out_shape(out.shape, result.shape)
+        narrowed = COPY((result,), np.empty_like(out))
+        if not np.array_equal(narrowed, result):
+            raise
+    return COPY((narrowed,), out)
+
+
 def _plain_site(subscripts: str) -> Site:
     if len(_plain_sites) >= MAX_SITES:
         _plain_sites.clear()
@@ -164,10 +188,20 @@ def find_site(
     if casting not in _CASTINGS:
         raise ArgumentError(f"casting must be one of {_CASTINGS}, not {casting!r}")
     dtype = None if dtype is None else dtypes.parse(dtype)
-    path = _read_path(optimize, len(rest))
+    if paths.is_optimiser(optimize):
+        optimize = paths.ask_optimiser(optimize, _network(subscripts, rest))
+    path = paths.read_path(optimize, len(rest))
     return _site(
         subscripts, dtype, order.upper(), casting, path, read_memory_limit(memory_limit)
     ), rest
+
+
+def _network(subscripts: str | Subscripts, operands: tuple[Any, ...]) -> Network:
+    site = _site(subscripts, None, "C", "safe", None, None)
+    program = site.program(dtypes.NUMPY, describe_all(operands))
+    network = Network.of(program, [tuple(map(int, shape_of(x))) for x in operands])
+    assert network is not None
+    return network
 
 
 @lru_cache(maxsize=MAX_SITES)
@@ -183,30 +217,3 @@ def _site(
     formula = partial(formulas.einsum, parsed, dtype, casting, path)
     autocasts = dtype is None and len(parsed.terms) > 1
     return Site(formula, order, casting, Options(memory_limit=memory_limit), autocasts)
-
-
-def _read_path(optimize: Any, operands: int) -> Path | None:
-    """The explicit path in an `optimize=` argument, or None if it leaves the order to us."""
-    if not isinstance(optimize, list | tuple):
-        if optimize not in _STRATEGIES:
-            raise ArgumentError(
-                f"optimize must be a path or one of {_STRATEGIES}, not {optimize!r}"
-            )
-        return None
-    entries: Sequence[Any] = optimize
-    if entries and isinstance(entries[0], str):
-        if entries[0] != "einsum_path":
-            return _read_path(entries[0], operands)
-        entries = entries[1:]
-    described = f"the path {reprlib.repr(optimize)}"
-    try:
-        path = tuple(tuple(map(operator.index, entry)) for entry in entries)
-    except TypeError:
-        raise ArgumentError(f"{described} is not a list of tuples of positions") from None
-    for entry in path:
-        if not entry or len(set(entry)) < len(entry) or not all(0 <= n < operands for n in entry):
-            raise ArgumentError(f"{described} has the step {entry}, with {operands} operands left")
-        operands -= len(entry) - 1
-    if operands > 1:
-        raise ArgumentError(f"{described} leaves {operands} operands uncontracted")
-    return path

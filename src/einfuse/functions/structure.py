@@ -11,15 +11,9 @@ from einfuse.creation import asarray
 from einfuse.dynamo import opaque
 from einfuse.errors import ArgumentError, GradientError, ShapeError
 from einfuse.execute.constants import Sparse
-from einfuse.execute.frameworks import NUMPY, framework_of
+from einfuse.execute.frameworks import NUMPY, shape_of
 from einfuse.program.indexing import read_axes, read_integers
 from einfuse.tracing.extents import shape_operands
-
-
-def _shape_of(x: Any) -> tuple[Any, ...]:
-    return tuple(
-        x.shape if hasattr(x, "shape") else framework_of(x).readable(x, "an operand").shape
-    )
 
 
 @opaque
@@ -35,7 +29,7 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Any:
     if axis is None:
         arrays, axis = tuple(formulas.reshape((-1,))((x,)) for x in arrays), 0
     sizes = [
-        operator.index(shape[read_axes(axis, len(shape))[0]]) for shape in map(_shape_of, arrays)
+        operator.index(shape[read_axes(axis, len(shape))[0]]) for shape in map(shape_of, arrays)
     ]
     return formulas.concat(operator.index(axis), tuple(sizes))(arrays)
 
@@ -92,7 +86,7 @@ def sparse(coefficients: Any) -> Sparse:
 
 
 def _invert(matrices: Any, parts: tuple[int, ...]) -> Any:
-    if len(shape := _shape_of(matrices)) < 2:
+    if len(shape := shape_of(matrices)) < 2:
         raise ShapeError(f"matrices need at least two axes, and the shape is {shape}")
     return formulas.invert(operator.index(shape[-1]), parts)((matrices,))
 

@@ -60,6 +60,24 @@ def write(key: str, data: bytes) -> None:
         _trim(shard)
 
 
+def usage() -> tuple[int, int]:
+    """How many files there are, and their bytes."""
+    sizes = []
+    for path in _files():
+        with suppress(FileNotFoundError):
+            sizes.append(path.stat().st_size)
+    return len(sizes), sum(sizes)
+
+
+def clear() -> None:
+    for path in _files():
+        path.unlink(missing_ok=True)
+
+
+def _files() -> list[Path]:
+    return list(_private_folder().glob("[0-9a-f]/*")) if folder().exists() else []
+
+
 def _checksum(key: str, data: bytes) -> bytes:
     return hashlib.sha256(key.encode() + data).digest()
 
@@ -69,7 +87,7 @@ def _private_folder() -> Path:
     path = folder()
     status = path.lstat()
     if status.st_uid != os.getuid() or status.st_mode & 0o022:
-        raise PermissionError(path)
+        raise PermissionError(f"others can write to {path}, so it is not used as a cache")
     return path
 
 

@@ -72,6 +72,9 @@ class Recipe:
     def requirements(self) -> Requirements:
         return (self.executable() if is_runnable(self.settings.target) else self.plan).requirements
 
+    def is_cached(self) -> bool:
+        return self.key in _executables or disk.read(self.key) is not None
+
     def executable(self) -> Executable:
         with jit.lock:
             executable = _executables.pop(self.key, None) or self._from_disk() or self._build()

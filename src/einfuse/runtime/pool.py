@@ -72,12 +72,12 @@ def get_num_threads() -> int:
 
 def set_num_threads(count: int) -> None:
     """Set how many threads a call may use, the caller's included."""
-    global _threads  # noqa: PLW0603
+    global _threads
     if not hasattr(count, "__index__") or not 1 <= operator.index(count) <= MAX_THREADS:
         raise ArgumentError(f"the number of threads must be from 1 to {MAX_THREADS}, not {count!r}")
     with jit.lock:
-        _threads = operator.index(count)
-        for notify in on_change:
+        before, _threads = _threads, operator.index(count)
+        for notify in on_change if before != _threads else ():
             notify()
 
 

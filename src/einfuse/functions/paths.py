@@ -1,0 +1,74 @@
+"""Reads `optimize=`: one of NumPy's strategies, an explicit path, or another library's optimiser."""
+
+from __future__ import annotations
+
+import operator
+import reprlib
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from einfuse.errors import ArgumentError, PathError
+from einfuse.planning.network import Network
+from einfuse.program.graph import Label, Labels, Path
+
+STRATEGIES = (True, False, None, "auto", "greedy", "optimal", "dp")
+"""With these, the planner's own search is as good, and knows about memory too."""
+
+
+def is_optimiser(optimize: Any) -> bool:
+    """Whether it has to see the sizes to give a path."""
+    return callable(optimize) or (isinstance(optimize, str) and optimize not in STRATEGIES)
+
+
+def ask_optimiser(optimiser: Any, network: Network) -> Path:
+    return _ask(optimiser, network.terms, network.output, tuple(network.sizes.items()))
+
+
+@lru_cache(maxsize=256)
+def _ask(
+    optimiser: Any, terms: tuple[Labels, ...], output: Labels, sizes: tuple[tuple[Label, int], ...]
+) -> Path:
+    from opt_einsum import get_symbol, paths
+
+    try:
+        search = paths.get_path_fn(optimiser) if isinstance(optimiser, str) else optimiser
+    except KeyError:
+        raise _unknown(optimiser) from None
+    *inputs, result = (frozenset(map(get_symbol, labels)) for labels in (*terms, output))
+    extents = {get_symbol(label): extent for label, extent in sizes}
+    return tuple(search(inputs, result, extents)) if len(terms) > 2 else (tuple(range(len(terms))),)
+
+
+def read_path(optimize: Any, operands: int) -> Path | None:
+    """The explicit path in an `optimize=` argument, or None if it leaves the order to us."""
+    if hasattr(optimize, "get_path"):
+        optimize = optimize.get_path()
+    if not isinstance(optimize, list | tuple):
+        if not isinstance(optimize, int | str | None) or optimize not in STRATEGIES:
+            raise _unknown(optimize)
+        return None
+    entries: Sequence[Any] = optimize
+    if entries and isinstance(entries[0], str):
+        if entries[0] != "einsum_path":
+            return read_path(entries[0], operands)
+        entries = entries[1:]
+    described = f"the path {reprlib.repr(optimize)}"
+    try:
+        path = tuple(tuple(map(operator.index, entry)) for entry in entries)
+    except TypeError:
+        raise PathError(f"{described} is not a list of tuples of positions") from None
+    for entry in path:
+        if not entry or len(set(entry)) < len(entry) or not all(0 <= n < operands for n in entry):
+            raise PathError(f"{described} has the step {entry}, with {operands} operands left")
+        operands -= len(entry) - 1
+    if operands > 1:
+        raise PathError(f"{described} leaves {operands} operands uncontracted")
+    return path
+
+
+def _unknown(optimize: Any) -> ArgumentError:
+    return ArgumentError(
+        "optimize must be a path, an optimiser of opt_einsum's or cotengra's, or one of "
+        f"{STRATEGIES}, not {reprlib.repr(optimize)}"
+    )

@@ -1,0 +1,54 @@
+"""One piece of a contraction that has been cut up, in a form that can be sent to another process."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from einfuse import formulas
+from einfuse.dtypes import DType
+from einfuse.execute.binding import Options
+from einfuse.execute.site import Site
+from einfuse.planning.network import Network
+from einfuse.program.graph import Input, Labels, Path
+from einfuse.program.terms import Graph, Term
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Called with blocks of the operands, it gives their share of the result, not yet rounded.
+
+    The process that calls it compiles it, for its own processor and its share of the threads.
+    """
+
+    dtype: DType
+    terms: tuple[Labels, ...]
+    output: Labels
+    path: Path | None
+    pieces: int
+    memory_limit: int | None
+
+    @staticmethod
+    def of(network: Network, pieces: int, memory_limit: int | None) -> Piece:
+        described = network.dtype, network.terms, network.output, network.path
+        return Piece(*described, pieces, memory_limit)
+
+    def __call__(self, *blocks: Any) -> Any:
+        return _site(self)(blocks)
+
+
+@lru_cache(maxsize=256)
+def _site(piece: Piece) -> Site:
+    def formula(g: Graph, _: Input | None) -> list[Term]:
+        wide = piece.dtype.arithmetic
+        factors = g.inputs
+        if wide != piece.dtype:
+            factors = [formulas.rounded(x, piece.dtype) for x in factors]
+        return [g.contract(wide, factors, piece.terms, piece.output, path=piece.path)]
+
+    # A sum of pieces should not depend on which worker had seen which of them before.
+    options = Options(
+        memory_limit=piece.memory_limit, may_start_generic=False, sharers=piece.pieces
+    )
+    return Site(formula, options=options)
