@@ -32,7 +32,7 @@ def coupled_cluster(basis, iterations, backend, on_disk=False):
     integrals = gccsd._make_eris_outcore(solver) if on_disk else solver.ao2mo()
     start = time.perf_counter()
     solver.kernel(eris=integrals)
-    return solver.e_corr, time.perf_counter() - start
+    return float(solver.e_corr), time.perf_counter() - start
 
 
 def in_a_new_process(basis, backend, cache):

@@ -84,14 +84,14 @@ def test_a_long_single_precision_sum():
 
 @pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])
 def test_a_call_is_compiled_once_it_has_cost_as_much(kind, monkeypatch):
-    monkeypatch.setattr(warmup, "COMPILE_CYCLES", 300_000)
+    monkeypatch.setattr(warmup, "COMPILE_CYCLES", 400_000)
     a, counts = kind(np.ones((5, 7, 3 if kind is np.asarray else 4))), []
-    for _ in range(100):
+    for _ in range(120):
         before = ef.cache_stats().compiled
         assert (ef.einsum("xyz,wyz->wx", a, a) == 7 * a.shape[2]).all()
         counts.append(ef.cache_stats().compiled - before)
     assert sum(counts) == 1
-    assert counts.index(1) > 10
+    assert counts.index(1) > 30
 
 
 def test_a_costly_call_is_compiled_at_once():

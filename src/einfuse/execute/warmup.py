@@ -25,6 +25,8 @@ from einfuse.runtime.kernels import Executable
 
 COMPILE_CYCLES = 120_000_000
 """For each pair of operands."""
+EXPECTED_CALLS = 32
+"""A call is compiled at once if it would pay for that when repeated so often."""
 RUSH_CALLS, RUSH_GAP_SECONDS = 3, 0.1
 """A rush is more than so many new calls, each this soon after the last. Each pause takes one off."""
 
@@ -69,7 +71,7 @@ def _bind_generic(
         kernels.generic_cycles += call.cycles
         return kernels.generic_cycles < price
 
-    if not meter():
+    if call.cycles * EXPECTED_CALLS > price or not meter():
         kernels.generic_cycles = 0
         return None
     code = _code(network.dtype, target)

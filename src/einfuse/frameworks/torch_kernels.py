@@ -18,7 +18,6 @@ from einfuse.execute import launcher
 from einfuse.execute.frameworks import Framework
 from einfuse.execute.site import Call, results_of, site_of
 from einfuse.memory import dlpack, layouts, ndarray
-from einfuse.memory.allocator import RECYCLED_FROM_BYTES
 from einfuse.memory.devices import CPU
 from einfuse.memory.streams import Stream
 from einfuse.memory.torch import current_stream
@@ -28,6 +27,7 @@ from einfuse.program.notation import MAX_RANK
 from einfuse.runtime import pool
 from einfuse.runtime.support import words
 
+MAPPED_FROM_BYTES = 30 << 20
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 TYPES = {getattr(torch, name): dtype for name, dtype in dtypes.BY_NAME.items()}
 _CPU, _FIRST_PROCESS = torch.device("cpu"), os.getpid()
@@ -164,7 +164,7 @@ class TorchKernels(Framework):
 
     def allocator(self, result: Layout) -> Callable[..., torch.Tensor]:
         (shape, strides, dtype), empty = _in_torchs_terms(result), torch.empty_strided
-        if (size := prod(shape) * result.dtype.size) < RECYCLED_FROM_BYTES:
+        if (size := prod(shape) * result.dtype.size) < MAPPED_FROM_BYTES:
             return lambda *_: empty(shape, strides, dtype=dtype, device=_CPU)
         # torch would map a block this large afresh each time, and fault it in page by page.
         raw = ndarray.allocator(Layout(dtypes.UNSIGNED[1], (size,), (1,)))

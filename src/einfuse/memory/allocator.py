@@ -2,7 +2,7 @@
 
 It wraps NumPy's own, to keep its cache of small blocks and its use of huge pages, and adds two
 things. Blocks start on a cache line. And the last few large blocks are kept for reuse: the C library
-returns those to the system at once, and faulting one in again takes longer than filling it.
+soon returns those to the system, and faulting one in again takes longer than filling it.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from einfuse.planning.target import CACHE_LINE
 from einfuse.runtime.support import WORD, external, field, null, permanent, words
 
 ALLOCATOR_FUNCTIONS = ("allocate", "allocate_zeros", "reallocate", "free_block")
-RECYCLED_FROM_BYTES = 30 << 20
+RECYCLED_FROM_BYTES = 4 << 20
 RECYCLED_UP_TO_BYTES = 128 << 20
 RECYCLED_BLOCKS = 2
 

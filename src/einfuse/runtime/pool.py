@@ -44,13 +44,14 @@ WORKER_SPINS = 5000
 """Pauses before an idle worker sleeps: about 0.1 ms, which is what waking it would cost."""
 CALLER_SPINS = 50_000
 CALLER_NAP_MICROSECONDS = 50
+_CPU_SET_BYTES = 128
 
 # Byte offsets. Words that different threads write lie on different cache lines.
 _DISPATCH, _BUSY, _NAP_LOCK = 0, 8, 16
 _TICKET, _STAGE, _CONTEXT, _TASKS, _FLOAT_MODE = 128, 136, 144, 152, 160
 _UNFINISHED = 256
 _WORKERS, _WORKER_BYTES = 384, 128
-_ASLEEP, _LOCK, _NUMBER = 0, 8, 16
+_ASLEEP, _LOCK, _NUMBER, _THREAD, _AVOIDED_CPU = 0, 8, 16, 24, 32
 _POOL_BYTES = _WORKERS + MAX_THREADS * _WORKER_BYTES
 _PARALLEL, _THREAD_NUMBER, _TEAM_NAP_LOCK = 1, 2, 3
 """The words of a team: `GOMP_parallel`, `omp_get_thread_num`, and a lock that is always held."""
@@ -123,7 +124,7 @@ class Pool:
         with jit.lock:
             while self.threads < threads:
                 record = self.address + _WORKERS + self.threads * _WORKER_BYTES
-                ctypes.memmove(record, words(0, _held_lock(), self.threads), 24)
+                ctypes.memmove(record, words(0, _held_lock(), self.threads, 0, -1), 40)
                 pointer = ctypes.c_void_p
                 start = python_function(
                     "PyThread_start_new_thread", ctypes.c_long, pointer, pointer
@@ -220,10 +221,27 @@ def _emit_dispatch(module: Module) -> None:
             worker = pool + _WORKERS + number * _WORKER_BYTES
             with b.when(_read(worker + _ASLEEP).differs(0)):
                 with b.when(_update(worker + _ASLEEP, "xchg", 0).differs(0)):
+                    _keep_off_this_cpu(worker)
                     external(b, "PyThread_release_lock", VOID, (worker + _LOCK).load(POINTER))
         _work(pool, 0)
         _wait(pool, (pool + _NAP_LOCK).load(POINTER), watch)
         _update(pool + _BUSY, "xchg", 0)
+
+
+def _keep_off_this_cpu(worker: Value) -> None:
+    """While another library's threads spin on every other core, Linux would wake it on the caller's."""
+    if not hasattr(os, "sched_setaffinity"):
+        return
+    b = worker.b
+    cpu, allowed = external(b, "sched_getcpu", I32).cast("zext", I64), b.reserve(_CPU_SET_BYTES)
+    with b.when(cpu.differs((worker + _AVOIDED_CPU).load(I64)) & (cpu < 8 * _CPU_SET_BYTES)):
+        (worker + _AVOIDED_CPU).store(cpu)
+        cpus = _CPU_SET_BYTES, allowed
+        with b.when(external(b, "sched_getaffinity", I32, c_int(b, 0), *cpus).equals(0)):
+            word = allowed + WORD * (cpu >> 6)
+            word.store(word.load(I64) & ~(b.word(1) << (cpu & 63)))
+            # It refuses an empty set, and then nothing changes.
+            external(b, "pthread_setaffinity_np", I32, (worker + _THREAD).load(I64), *cpus)
 
 
 def _publish(job: Value, stage: Value, context: Value, tasks: Value, threads: Value) -> None:
@@ -299,6 +317,7 @@ def _emit_worker(module: Module) -> None:
     with module.function("worker", VOID, [POINTER]) as b:
         (worker,) = b.arguments
         number = (worker + _NUMBER).load(I64)
+        (worker + _THREAD).store(external(b, "PyThread_get_thread_ident", I64))
         pool = worker + (-_WORKERS - number * _WORKER_BYTES)
         with b.repeat():
             idle = Variable(b.word(0))
