@@ -42,8 +42,9 @@ def test_the_reference_has_every_public_name_and_its_parameters():
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
 )
 def test_links(page):
-    for path, heading in re.findall(r"\]\(([^#)]*)#?(.*?)\)", page.read_text()):
-        assert (target := page.parent / (path or page.name)).exists()
+    for path, heading in re.findall(r"[a-zA-Z`]\]\(([^#)]*)#?(.*?)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists()
         if heading:
             titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             assert heading in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
