@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import einfuse as ef
-from benchmarks import cases
+from benchmarks import cases, unseen
 from einfuse.cli import peers
 from einfuse.cli.contest import contest
 from einfuse.execute import launcher
@@ -87,10 +87,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="families, or parts of case names (default: all)")
     parser.add_argument("--perturb", type=int, metavar="SEED", help="change the sizes")
+    parser.add_argument(
+        "--random", type=int, metavar="SEED", help="100 random contractions instead"
+    )
     parser.add_argument("--torch-compile", action="store_true", help="race torch.compile too")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     options = parser.parse_args()
     chosen = cases.load(options.names, options.perturb)
+    chosen = chosen if options.random is None else unseen.draw(options.random, 100)
 
     print(f"{ef.get_num_threads()} threads. Ratios are the fastest peer's time over ours.\n")
     print(f"{'':33}{'time, ms':>17}{'':15}{'ratio through':>16}{'first':>8}{'peak memory, MB':>24}")
