@@ -1,5 +1,6 @@
 """The command line."""
 
+import os
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 
 import einfuse as ef
 from einfuse.cli import main, peers, timing
+from einfuse.cli.case import Case
 
 
 @pytest.fixture
@@ -74,6 +76,9 @@ def test_info_and_clearing_the_cache(run, tmp_path, monkeypatch):
         ("bench ij i=2 j=2 k=2", "'k', which no operand has"),
         ("bench ij i=2 j=2 j=3", "two sizes"),
         *[(f"bench i {word}", repr(word)) for word in ("i=two", "i=-1", "i=0", "i=2.5", "i", "=3")],
+        *[(f"bench i {word}", repr(word)) for word in ("i=2,3", "i=1.000", "i=1.25e1", ",=3")],
+        ("bench i i=1e15", "this machine has"),
+        ("bench i i=2 --dtype f4,,", "'f4,,'"),
         ("bench i i=2 --dtype real", "'real'"),
         ("bench i,j i,j=1e9", "this machine has"),
         ("explain i i=2 --target pentium", "no target 'pentium'"),
@@ -91,3 +96,18 @@ def test_a_mistake_gets_one_line(run, capsys, line, complaint):
 def test_the_installed_command():
     command = [Path(sys.executable).with_name("einfuse"), "--version"]
     assert subprocess.check_output(command, text=True).split() == ["einfuse", ef.__version__]
+
+
+def test_ways_to_write_sizes():
+    case = Case.read("i,j,k,l->", ["i=1.5e3,j=1,500,", "k,l=1_500"], "f4")
+    assert case.sizes == dict.fromkeys("ijkl", 1500)
+
+
+def test_a_closed_pipe_ends_it_quietly(monkeypatch, capsys):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe, monkeypatch.context() as patched:
+        patched.setattr(sys, "stdout", pipe)
+        with pytest.raises(SystemExit, match="141"):
+            main(["info"])
+    assert not capsys.readouterr().err

@@ -66,6 +66,23 @@ def test_an_optimiser_is_asked_once_and_followed():
         ef.einsum("i,ij,jk->k", *operands, optimize="fastest")
 
 
+class Unhashable(list):
+    def __call__(self, inputs, output, sizes):
+        return [(0, 1)] * (len(inputs) - 1)
+
+
+def test_an_optimiser_inside_a_fused_function():
+    ring = ef.fuse(lambda *operands: ef.einsum(RING, *operands, optimize=Unhashable()))
+    assert_matches(ring(*OPERANDS), RING, OPERANDS)
+
+
+def test_mistaken_optimisers():
+    with pytest.raises(ef.ArgumentError, match="an instance"):
+        ef.einsum(RING, *OPERANDS, optimize=opt_einsum.RandomGreedy)
+    with pytest.raises(ef.PathError, match="gave None"):
+        ef.einsum(RING, *OPERANDS, optimize=lambda *_: None)
+
+
 def test_numpys_einsum_reaches_our_kernels():
     tensor = ef.asarray(OPERANDS[0])
     assert isinstance(np.einsum("abc,abd->cd", tensor, OPERANDS[1], optimize=True), ef.Tensor)

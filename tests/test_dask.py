@@ -56,6 +56,42 @@ def test_half_precision_is_rounded_once():
     assert ef.einsum("i,i", ones, ones).compute() == 6000
 
 
+def test_a_diagonal_whose_axes_are_chunked_differently():
+    values = generator.random((5, 5))
+    lazy = da.from_array(values, (2, 3))
+    np.testing.assert_array_equal(ef.einsum("ii->i", lazy).compute(), values.diagonal())
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "other", "options"),
+    [
+        ("ij,->ij", 1e5, {}),
+        ("ij,jk->ik", ef.sparse(np.eye(4)), {}),
+        ("ij,j->i", np.ones(4, complex), {"dtype": "float32", "casting": "unsafe"}),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_pieces_agree_with_the_whole(subscripts, other, options):
+    values = np.full((40, 4), 0.25, "float16")
+    values[0, 0] = np.nan
+    whole = ef.einsum(subscripts, values, other, **options)
+    lazy = ef.einsum(subscripts, da.from_array(values, (20, 2)), other, **options)
+    np.testing.assert_array_equal(lazy.compute(), whole, strict=True)
+    with ThreadPoolExecutor(1) as executor:
+        sliced = ef.einsum(subscripts, values, other, executor=executor, **options)
+    np.testing.assert_array_equal(sliced, whole, strict=True)
+
+
+def test_compiling_computes_nothing():
+    lazy, scale = da.ones((3000, 3), chunks=1000), [2.0]
+    with dask.config.set(scheduler=refuse):
+        kernel = ef.compile("ij->j", lazy)
+        frozen = ef.compile(lambda x: scale[0] * ef.sum(x), lazy)
+    scale[0] = 5.0
+    assert kernel(lazy).compute().tolist() == [3000] * 3
+    assert frozen(lazy) == 18000
+
+
 def test_other_operands_go_along(tmp_path):
     values = generator.random((6, 4))
     lazy, out = da.from_array(values, 2), np.empty(6)
@@ -78,6 +114,15 @@ def test_mistakes_are_raised_before_any_work():
         ef.einsum("i->", lazy[lazy > 0])
     with pytest.raises(ef.OperandError, match="Dask and torch"):
         ef.einsum("ij,ij", lazy, torch.ones(4, 5))
+    with pytest.raises(ef.ShapeError, match="compute_chunk_sizes"):
+        ef.einsum("i->", lazy[lazy > 0], optimize="branch-2")
+    with dask.config.set(scheduler=refuse), ThreadPoolExecutor(1) as executor:
+        with pytest.raises(ef.OperandError, match="cannot be written"):
+            ef.einsum("ij", lazy, out=lazy)
+        with pytest.raises(ef.ReadOnlyError):
+            ef.einsum("ij", lazy, out=np.broadcast_to(0.0, (4, 5)))
+        with pytest.raises(ef.OperandError, match="leave out executor"):
+            ef.einsum("ij", lazy, executor=executor)
 
 
 class Counting(ThreadPoolExecutor):
@@ -109,8 +154,11 @@ def test_slices_keep_the_kind_of_result_and_the_options():
         torch.testing.assert_close(a, result)
         with pytest.raises(ef.GradientError, match="detach"):
             ef.einsum("ij->", a.requires_grad_(), executor=executor)
-    with pytest.raises(TypeError, match="submit"):
-        ef.einsum("i->", [1], executor=4)
+        with pytest.raises(ef.ArgumentError, match="1000 does not fit"):
+            ef.einsum("i,", np.ones(3, "int8"), 1000, executor=executor)
+    for mistake in (4, Counting):
+        with pytest.raises(TypeError, match="submit"):
+            ef.einsum("i->", [1], executor=mistake)
 
 
 def test_slices_on_other_processes():

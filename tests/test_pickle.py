@@ -64,3 +64,15 @@ def test_a_stored_kernel_opens():
     kernel = pickle.loads(stored)
     assert kernel(np.eye(3)) == 3
     assert "stage 1" in kernel.explain()
+
+
+def test_a_frozen_function_explains_itself_without_its_examples():
+    frozen = ef.compile(scaled_squares, np.empty((10_000_000, 3)))
+    assert again(frozen).explain() == frozen.explain()
+
+
+def test_a_path_travels_in_place_of_its_optimiser():
+    operands = np.ones(50), np.ones((50, 60)), np.ones((60, 70))
+    kernel = ef.compile("i,ij,jk->k", *operands, optimize=lambda *_: [(1, 2), (0, 1)])
+    assert again(kernel).explain() == kernel.explain()
+    assert kernel.explain() != ef.compile("i,ij,jk->k", *operands).explain()

@@ -14,11 +14,18 @@ from einfuse.creation import asarray
 from einfuse.dynamo import is_compiling
 from einfuse.errors import ArgumentError, EinfuseError
 from einfuse.execute.binding import Options
-from einfuse.execute.frameworks import framework_of, recorders
+from einfuse.execute.frameworks import NUMPY, framework_of, recorders
 from einfuse.execute.site import Site, active_trace
-from einfuse.functions.contractions import einsum, find_site, read_memory_limit
+from einfuse.functions.contractions import (
+    einsum,
+    find_path,
+    find_site,
+    read_memory_limit,
+    read_subscripts,
+)
 from einfuse.fused import Fused, Recording, record
 from einfuse.inspection import Inspection
+from einfuse.memory import layouts
 from einfuse.memory.borrow import borrow
 from einfuse.planning.gpu import GPU_SCHEDULES
 from einfuse.planning.schedules import SCHEDULES
@@ -54,6 +61,20 @@ class Outline:
         if not isinstance(leaf, Outline):
             return leaf
         return as_strided(np.empty(1, dtypes.BY_NAME[leaf.dtype].numpy), leaf.shape, leaf.strides)
+
+
+def _is_lazy(leaf: Any) -> bool:
+    return framework_of(leaf).name == "Dask"
+
+
+def _uncomputed(leaf: Any) -> Any:
+    """For a Dask array, an example of what computing it would give."""
+    if not _is_lazy(leaf):
+        return leaf
+    dtype, shape, strides = layouts.dense(
+        framework_of(leaf).describe(leaf, "an example").dtype, leaf.shape
+    )
+    return Outline.fill(Outline(dtype.name, shape, strides))
 
 
 class Kernel:
@@ -96,13 +117,17 @@ class _EinsumKernel(Kernel):
             raise ArgumentError(
                 f"compile takes no {min(unknown)}=; its options are {', '.join(_EINSUM_OPTIONS)}"
             )
-        super().__init__(arguments, keywords, how)
         first, *rest = map_leaves(Outline.fill, arguments)
+        if "optimize" in keywords:
+            # The path is what travels, so that no worker searches again.
+            path = find_path(*read_subscripts(first, tuple(rest)), keywords["optimize"])
+            keywords = keywords | {"optimize": path}
+        super().__init__(arguments, keywords, how)
         self._site = replace(find_site(first, tuple(rest), **keywords)[0], options=self._options)
         self._text, self._keywords = first if isinstance(first, str) else None, keywords
 
     def _inspect(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Inspection:
-        return Inspection(self._site, find_site(arguments[0], arguments[1:], **keywords)[1])
+        return Inspection(self._site, read_subscripts(arguments[0], arguments[1:])[1])
 
     def __call__(self, *operands: Any, out: Any = None) -> Any:
         if is_compiling() and self._text is not None:
@@ -189,7 +214,9 @@ class _FrozenKernel(Kernel):
         def describe(leaf: Any) -> object:
             if is_array(leaf):
                 arrays.append(leaf if hasattr(leaf, "shape") else asarray(leaf))
-                return framework_of(leaf).name, arrays[-1].dtype, len(arrays[-1].shape)
+                # A Dask array is computed, and so suits what was traced for NumPy's.
+                kind = NUMPY if _is_lazy(leaf) else framework_of(leaf)
+                return kind.name, arrays[-1].dtype, len(arrays[-1].shape)
             return (
                 (type(leaf), repr(leaf))
                 if isinstance(leaf, int | float | complex | str)
@@ -243,7 +270,7 @@ def compile(
         known := dict.fromkeys([*SCHEDULES, *GPU_SCHEDULES])
     ):
         raise ArgumentError(f"there is no schedule {schedule!r}; they are {', '.join(known)}")
-    arguments = (computation, *operands)
+    arguments, keywords = map_leaves(_uncomputed, ((computation, *operands), keywords))
     kernel = make_kernel(arguments, keywords, (target, schedule, read_memory_limit(memory_limit)))
     kernel._inspection = kernel._inspect(arguments, keywords)
     kernel._inspection.compile()

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from einfuse import formulas
 from einfuse.dtypes import DType
 from einfuse.execute.binding import Options
+from einfuse.execute.constants import Sparse
 from einfuse.execute.site import Site
 from einfuse.planning.network import Network
 from einfuse.program.graph import Input, Labels, Path
@@ -26,26 +26,24 @@ class Piece:
     terms: tuple[Labels, ...]
     output: Labels
     path: Path | None
+    sparse: tuple[int, ...]
     pieces: int
     memory_limit: int | None
 
     @staticmethod
     def of(network: Network, pieces: int, memory_limit: int | None) -> Piece:
-        described = network.dtype, network.terms, network.output, network.path
-        return Piece(*described, pieces, memory_limit)
+        described = network.dtype.arithmetic, network.terms, network.output, network.path
+        return Piece(*described, network.sparse, pieces, memory_limit)
 
     def __call__(self, *blocks: Any) -> Any:
-        return _site(self)(blocks)
+        operands = [Sparse(x) if n in self.sparse else x for n, x in enumerate(blocks)]
+        return _site(self)(tuple(operands))
 
 
 @lru_cache(maxsize=256)
 def _site(piece: Piece) -> Site:
     def formula(g: Graph, _: Input | None) -> list[Term]:
-        wide = piece.dtype.arithmetic
-        factors = g.inputs
-        if wide != piece.dtype:
-            factors = [formulas.rounded(x, piece.dtype) for x in factors]
-        return [g.contract(wide, factors, piece.terms, piece.output, path=piece.path)]
+        return [g.contract(piece.dtype, g.inputs, piece.terms, piece.output, path=piece.path)]
 
     # A sum of pieces should not depend on which worker had seen which of them before.
     options = Options(

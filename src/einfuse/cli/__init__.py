@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 import einfuse as ef
 from einfuse.cli import commands
 
-_INTERRUPTED = 130
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,7 +29,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(f"unrecognised arguments: {' '.join(others)}")
     try:
         options.run(options)
-    except (ef.EinfuseError, MemoryError, OSError) as error:
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Or Python would try again to flush it, and complain.
+        with suppress(OSError):
+            sys.stdout.close()
+        parser.exit(_PIPE_CLOSED)
+    except (ef.EinfuseError, MemoryError, OSError, UnicodeError) as error:
         parser.error(str(error) or "out of memory")
     except KeyboardInterrupt:
         parser.exit(_INTERRUPTED, "\neinfuse: interrupted\n")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from math import prod
 from typing import Any
 
@@ -17,6 +18,9 @@ from einfuse.execute.binding import require_memory
 from einfuse.program.notation import ELLIPSIS, MAX_RANK, parse_string
 
 Array = NDArray[Any]
+
+_SIZE = re.compile(r"\d{1,3}(,\d{3}){1,8}|\d[\d_]{0,24}|\d{1,9}(\.\d{1,9})?[eE]\+?\d\d?", re.ASCII)
+"""A point needs an exponent and a comma needs three digits, so that neither can be misread."""
 
 
 @dataclass(frozen=True)
@@ -34,11 +38,13 @@ class Case:
             raise NotationError(f"give each axis a label, with no '...' and at most {MAX_RANK}")
         labels = dict.fromkeys(label for term in terms for label in term)
         sizes: dict[str, int] = {}
-        for word in re.sub(r"\s*=\s*", "=", " ".join(words)).split():
+        text = re.sub(r"\s*=\s*", "=", " ".join(words))
+        for word in re.sub(r"(?<=\d),(?=\D)", " ", text).split():
             names, _, number = word.rstrip(",").partition("=")
-            match = re.fullmatch(r"(\d[\d_,]{0,24})(?:[eE](\d))?", number, re.ASCII)
-            size = int(re.sub("[_,]", "", match[1])) * 10 ** int(match[2] or 0) if match else 0
-            if not size or not names:
+            size, rest = divmod(
+                Fraction(re.sub("[_,]", "", number) if _SIZE.fullmatch(number) else 0), 1
+            )
+            if not size or rest or not names.strip(","):
                 raise ArgumentError(
                     f"{word!r} is not a label and a positive whole size, as in n=100"
                 )
@@ -52,6 +58,8 @@ class Case:
                 f"no size is given for {', '.join(missing)}; add {missing[0]}=100, say"
             )
         written = ",".join(map("".join, terms)) + "->" + "".join(output).replace(ELLIPSIS, "")
+        if not dtype.isidentifier():
+            raise ArgumentError(f"--dtype takes a name such as float32, not {dtype!r}")
         case = Case(written, sizes, dtypes.parse(dtype).name)
         size = dtypes.BY_NAME[case.dtype].size
         shapes = [*case.shapes, [sizes[label] for label in case.output]]

@@ -38,7 +38,9 @@ def bench(options: Namespace) -> None:
     progress("making operands")
     arrays = case.operands()
     ours = {"einfuse": partial(ef.einsum, case.subscripts, *arrays)}
-    outcome = contest(case, arrays, ours, progress=progress)
+    # Half precision may overflow, and NumPy would warn of that among the results.
+    with np.errstate(all="ignore"):
+        outcome = contest(case, arrays, ours, progress=progress)
     progress("")
     mine = outcome.ours["einfuse"]
     print(f"{case.subscripts}, {case.dtype}, {ef.get_num_threads()} threads; answers checked\n")

@@ -13,7 +13,7 @@ from dask.array.core import unify_chunks
 from dask.array.utils import meta_from_array
 
 from einfuse import dtypes
-from einfuse.errors import ShapeError
+from einfuse.errors import OperandError, ShapeError
 from einfuse.execute.frameworks import FOREIGN_RANK, NUMPY, Framework, as_readable, framework_of
 from einfuse.execute.site import COPY, Site, check_out_shape
 from einfuse.pieces import Piece
@@ -31,6 +31,8 @@ class Dask(Framework):
     def intercept(self, site: Site, operands: Sequence[Any], out: Any) -> Any:
         if not any(isinstance(operand, da.Array) for operand in operands):
             return None
+        if out is not None:
+            framework_of(out).writable(out)
         values = [_unread(operand, f"operand {n}") for n, operand in enumerate(operands)]
         program = site.recorded_program(self.promotion, operands, values, out)
         if lone_contraction(program) is None:
@@ -49,6 +51,9 @@ class Dask(Framework):
             raise ShapeError(f"{subject} has chunks of unknown size; call compute_chunk_sizes()")
         return Input(dtypes.named(dtypes.numpy_name(operand.dtype), subject), operand.ndim)
 
+    def writable(self, out: Any) -> Any:
+        raise OperandError("a Dask array cannot be written to; use the result, and leave out out=")
+
 
 def _unread(operand: Any, subject: str) -> Any:
     """What is stored in chunks, such as an h5py dataset or a Zarr array, is left for the workers."""
@@ -60,13 +65,19 @@ def _unread(operand: Any, subject: str) -> Any:
 
 def _contract(network: Network, arrays: Sequence[Any], memory_limit: int | None) -> Any:
     chunks, arrays = unify_chunks(*_interleaved(arrays, network), warn=False)
+    # Dask does not compare the axes of a diagonal, if all the operands are alike.
+    arrays = [
+        x.rechunk(tuple(map(chunks.get, term)))
+        for x, term in zip(arrays, network.terms, strict=True)
+    ]
     parts = {label: len(sizes) for label, sizes in chunks.items()}
     if len(arrays) <= 2 or network.work(parts) <= REPEATED_WORK * network.work({}):
         return _blockwise(network, arrays, parts, memory_limit)
-    tensors, terms = [x.astype(network.dtype.numpy) for x in arrays], list(network.terms)
+    tensors, terms = list(arrays), list(network.terms)
     for one, other, kept, _ in network.pairs:
         pair = (terms[one], terms[other])
-        step = replace(network, dtype=network.dtype.arithmetic, terms=pair, output=kept, path=None)
+        sparse = tuple([n for n, operand in enumerate((one, other)) if operand in network.sparse])
+        step = replace(network, terms=pair, output=kept, path=None, sparse=sparse)
         tensors.append(_contract(step, [tensors[one], tensors[other]], memory_limit))
         terms.append(kept)
     return tensors[-1]
@@ -87,7 +98,7 @@ def _blockwise(
         token="einfuse",
         adjust_chunks=dict.fromkeys(summed, 1),
         align_arrays=False,
-        meta=meta_from_array(arrays[0], len(labels), dtype),
+        meta=np.empty([0] * len(labels), dtype, like=meta_from_array(arrays[0])),
     )
     shares = shares[(..., *[slice(None) if parts[label] > 1 else 0 for label in summed])]
     axes = tuple(range(len(network.output), shares.ndim))

@@ -14,12 +14,12 @@ from einfuse import dtypes, formulas
 from einfuse.dynamo import FUNCTIONS, call_in_graph, is_compiling, opaque
 from einfuse.errors import ArgumentError, DTypeError, NotationError, OperandError
 from einfuse.execute.binding import Options
-from einfuse.execute.frameworks import describe_all, shape_of
+from einfuse.execute.frameworks import shape_of
 from einfuse.execute.launcher import launcher
 from einfuse.execute.site import COPY, Site, active_trace, check_out_shape
 from einfuse.functions import paths
 from einfuse.planning.network import Network
-from einfuse.program.graph import Path
+from einfuse.program.graph import Input, Path
 from einfuse.program.indexing import read_integers
 from einfuse.program.notation import Subscripts, parse_interleaved, parse_string
 from einfuse.program.statements import parse_statement
@@ -178,28 +178,39 @@ def find_site(
     memory_limit: int | None = None,
 ) -> tuple[Site, tuple[Any, ...]]:
     """The site and the operands of a call with `einsum`'s arguments."""
-    subscripts: str | Subscripts
-    if isinstance(first, str | bytes):
-        subscripts = first.decode("latin-1") if isinstance(first, bytes) else str(first)
-    else:
-        subscripts, rest = parse_interleaved((first, *rest))
+    subscripts, rest = read_subscripts(first, rest)
     if not isinstance(order := order or "C", str) or order.upper() not in ("C", "F", "A", "K"):
         raise ArgumentError(f"order must be 'C', 'F', 'A' or 'K', not {order!r}")
     if casting not in _CASTINGS:
         raise ArgumentError(f"casting must be one of {_CASTINGS}, not {casting!r}")
     dtype = None if dtype is None else dtypes.parse(dtype)
-    if paths.is_optimiser(optimize):
-        optimize = paths.ask_optimiser(optimize, _network(subscripts, rest))
-    path = paths.read_path(optimize, len(rest))
+    path = find_path(subscripts, rest, optimize)
     return _site(
         subscripts, dtype, order.upper(), casting, path, read_memory_limit(memory_limit)
     ), rest
 
 
+def read_subscripts(first: Any, rest: tuple[Any, ...]) -> tuple[str | Subscripts, tuple[Any, ...]]:
+    """Also gives the operands."""
+    if isinstance(first, str | bytes):
+        return first.decode("latin-1") if isinstance(first, bytes) else str(first), rest
+    return parse_interleaved((first, *rest))
+
+
+def find_path(
+    subscripts: str | Subscripts, operands: tuple[Any, ...], optimize: Any
+) -> Path | None:
+    if paths.is_optimiser(optimize):
+        optimize = paths.ask_optimiser(optimize, _network(subscripts, operands))
+    return paths.read_path(optimize, len(operands))
+
+
 def _network(subscripts: str | Subscripts, operands: tuple[Any, ...]) -> Network:
     site = _site(subscripts, None, "C", "safe", None, None)
-    program = site.program(dtypes.NUMPY, describe_all(operands))
-    network = Network.of(program, [tuple(map(int, shape_of(x))) for x in operands])
+    # An unknown size of Dask's is a NaN, which the call itself will refuse.
+    shapes = [tuple([1 if isinstance(n, float) else int(n) for n in shape_of(x)]) for x in operands]
+    inputs = tuple([Input(dtypes.FLOAT64, len(shape)) for shape in shapes])
+    network = Network.of(site.program(dtypes.NUMPY, inputs), shapes)
     assert network is not None
     return network
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -22,7 +22,10 @@ def is_optimiser(optimize: Any) -> bool:
 
 
 def ask_optimiser(optimiser: Any, network: Network) -> Path:
-    return _ask(optimiser, network.terms, network.output, tuple(network.sizes.items()))
+    if isinstance(optimiser, type):
+        raise ArgumentError(f"optimize takes an instance, as in {optimiser.__name__}()")
+    ask = _ask if isinstance(optimiser, Hashable) else _ask.__wrapped__
+    return ask(optimiser, network.terms, network.output, tuple(network.sizes.items()))
 
 
 @lru_cache(maxsize=256)
@@ -37,7 +40,10 @@ def _ask(
         raise _unknown(optimiser) from None
     *inputs, result = (frozenset(map(get_symbol, labels)) for labels in (*terms, output))
     extents = {get_symbol(label): extent for label, extent in sizes}
-    return tuple(search(inputs, result, extents)) if len(terms) > 2 else (tuple(range(len(terms))),)
+    path = search(inputs, result, extents) if len(terms) > 2 else [tuple(range(len(terms)))]
+    if not isinstance(path, list | tuple):
+        raise PathError(f"the optimiser gave {reprlib.repr(path)}, which is not a path")
+    return tuple(path)
 
 
 def read_path(optimize: Any, operands: int) -> Path | None:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from einfuse.errors import GradientError, OperandError, TracingError
+from einfuse.execute.constants import check_integers
 from einfuse.execute.frameworks import common_framework, framework_of
 from einfuse.execute.site import COPY, Call, Site, active_trace, read_operands
 from einfuse.memory import host
@@ -30,18 +31,21 @@ PENDING_BYTES = 1 << 30
 
 
 def contract_in_slices(site: Site, operands: Sequence[Any], out: Any, executor: Any) -> Any:
-    if not hasattr(executor, "submit"):
-        raise OperandError(f"the executor must have submit(), and is a {type(executor).__name__}")
+    if isinstance(executor, type) or not hasattr(executor, "submit"):
+        raise OperandError(f"the executor must be an instance with submit(), not {executor!r:.80}")
     if active_trace.get():
         raise TracingError("a fused function runs in one process, so it cannot use an executor")
     kinds = [framework_of(x) for x in (*operands, out)]
     framework = common_framework(kinds)
+    if any(kind.name == "Dask" for kind in kinds):
+        raise OperandError("Dask arrays run on Dask's own scheduler; leave out executor=")
     if framework.is_recording() and any(
         getattr(x, "requires_grad", False) for x in (*operands, out)
     ):
         raise GradientError("an executor's workers record no gradient; detach() the operands")
     call = read_operands(framework, operands, out, kinds)
     problem = site.check(call)
+    check_integers(problem.program, tuple(operands))
     arrays = [host.as_ndarray(borrow(array)) for array in call.arrays]
     network = Network.of(problem.program, [array.shape for array in arrays])
     assert network is not None

@@ -34,6 +34,8 @@ class Network:
     output: Labels
     sizes: dict[Label, int]
     path: Path | None = None
+    sparse: tuple[int, ...] = ()
+    """The operands whose zeros are structural."""
 
     @staticmethod
     def of(program: Program, shapes: Sequence[Shape]) -> Network | None:
@@ -51,7 +53,8 @@ class Network:
             return label
 
         terms = tuple([tuple([own(*axis) for axis in row]) for row in axes])
-        return Network(node.dtype, terms, node.output, sizes, node.path)
+        sparse = tuple([n for n, operand in enumerate(program.inputs) if operand.pattern])
+        return Network(node.dtype, terms, node.output, sizes, node.path, sparse)
 
     def volume(self, labels: Iterable[Label]) -> int:
         return prod([self.sizes[label] for label in labels])
