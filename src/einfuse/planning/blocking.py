@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import dropwhile
-from math import gcd, inf, lcm, log, sqrt
+from math import gcd, inf, lcm, log, prod, sqrt
 
 from einfuse.planning.costs import volume
 from einfuse.planning.draft import Action, Draft
@@ -15,6 +15,8 @@ from einfuse.planning.traffic import Estimate, Model
 from einfuse.program.graph import Label, Labels
 
 LONGEST_BLOCK = 4096
+SLOWEST_BLOCK_CYCLES = 1 << 28
+"""Ctrl-C is seen only between blocks."""
 TILE_ROWS = 6
 UNBLOCKED_SUM_FACTOR = 4
 """A sum inside a fused chain cannot be blocked. It may be this many blocks long."""
@@ -67,10 +69,21 @@ class _Search:
 
     def visit(self, blocks: dict[Label, int]) -> Estimate:
         estimate = self.model.estimate(blocks)
-        cycles = inf if self.best is None else self.best.estimate.cycles
-        if estimate.cycles < cycles and not self._inaccurate(blocks) and self._fits(estimate):
+        best = self.best
+        is_better = best is None or (self._delay(blocks, estimate), estimate.cycles) < (
+            self._delay(best.blocks, best.estimate),
+            best.estimate.cycles,
+        )
+        if is_better and not self._inaccurate(blocks) and self._fits(estimate):
             self.best = Blocking(self.draft, self.order, blocks, estimate)
         return estimate
+
+    def _delay(self, blocks: dict[Label, int], estimate: Estimate) -> float:
+        """By how much one block takes too long."""
+        if estimate.work <= SLOWEST_BLOCK_CYCLES:
+            return 0
+        count = prod([ceil_div(self.sizes[label], blocks[label]) for label in self.order])
+        return max(estimate.work / count - SLOWEST_BLOCK_CYCLES, 0)
 
     def _fits(self, estimate: Estimate) -> bool:
         return estimate.scratch <= self.settings.target.l3_bytes
@@ -108,7 +121,7 @@ class _Search:
             label = max(urgent or gains, key=gains.__getitem__)
             if label in tried:
                 (blocks, here), tried = tried[label], {}
-                if self.best is not None and self._is_past_best(here, self.best.estimate):
+                if self.best is not None and self._is_past_best(here, self.best):
                     return
                 continue
             rungs = 4 if here.footprint > 16 * target.l2_bytes and blocks[label] > 64 else 2
@@ -121,7 +134,9 @@ class _Search:
             gain = freed - SHRINK_WORTH * log(there.work / here.work)
             gains[label] = gain / max(log(blocks[label] / smaller[label]), 0.5)
 
-    def _is_past_best(self, here: Estimate, best: Estimate) -> bool:
+    def _is_past_best(self, here: Estimate, blocking: Blocking) -> bool:
+        if self._delay(blocking.blocks, best := blocking.estimate):
+            return False
         if best.cycles < self.settings.target.task_cycles or here.work > 1.1 * best.work:
             return here.footprint < self.settings.target.l2_bytes / 2
         return here.footprint < self.settings.target.l1_bytes / 8

@@ -29,17 +29,9 @@ class _Fusion:
     def __init__(self, steps: Sequence[Step], space: Space, settings: Settings) -> None:
         self.steps, self.space, self.settings = steps, space, settings
         self.readers: dict[object, list[Step]] = defaultdict(list)
-        self.waits: dict[Step, list[tuple[Step, Value]]] = {}
-        """For each step, the earlier ones that it needs, and the value through which it does."""
-        writers: dict[object, list[Step]] = defaultdict(list)
         for step in steps:
             for factor in step.factors:
                 self.readers[factor.owner].append(step)
-            used = [*step.factors, step.result, *([step.after] if step.after else [])]
-            self.waits[step] = [
-                (writer, value) for value in used for writer in writers[value.owner]
-            ]
-            writers[step.result.owner].append(step)
         self.homes: dict[Value, Place] = {}
 
     def choose(self, to_beat: float) -> Choice:
@@ -74,10 +66,6 @@ class _Fusion:
     def _has(self, step: Step, label: Label | None) -> bool:
         return label in step.labels and step.limit is None
 
-    def _can_fuse(self, writer: Step, value: Value, label: Label) -> bool:
-        """Whether each block of a label needs only the same block of what `writer` makes."""
-        return writer.result.passes(label) and value.passes(label) and not value.whole.in_memory
-
     def _batch(self) -> Label | None:
         """The label along which most data could stay in cache between steps."""
         saved: Counter[Label] = Counter()
@@ -94,14 +82,21 @@ class _Fusion:
         Each step runs as late as it can, which is next to its readers. Phases count back from the
         end, and the odd ones have the label.
         """
-        earliest: dict[Step, int] = defaultdict(int)
+        # By owner, the first phase for its earlier writers, and that for one which cannot share blocks.
+        earliest: dict[object, tuple[int, int]] = defaultdict(lambda: (0, 0))
         phases: dict[Step, int] = {}
         for step in reversed(self.steps):
             has = self._has(step, batch)
-            phase = phases[step] = earliest[step] + (earliest[step] % 2 != has)
-            for writer, value in self.waits[step]:
-                apart = has and batch is not None and not self._can_fuse(writer, value, batch)
-                earliest[writer] = max(earliest[writer], phase + apart)
+            shared, apart = earliest[step.result.owner]
+            first = shared if batch is not None and step.result.passes(batch) else apart
+            phase = phases[step] = first + (first % 2 != has)
+            for value in (*step.factors, step.result, *([step.after] if step.after else [])):
+                shares = batch is not None and value.passes(batch) and not value.whole.in_memory
+                shared, apart = earliest[value.owner]
+                earliest[value.owner] = (
+                    max(shared, phase + (has and not shares)),
+                    max(apart, phase + has),
+                )
         runs: dict[int, list[Step]] = defaultdict(list)
         for step in self.steps:
             runs[phases[step]].append(step)

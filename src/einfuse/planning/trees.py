@@ -76,7 +76,10 @@ class Tree:
         spilled = spill_cycles([maker.result for maker in feeders], self.space, self.settings)
         if self.floors[steps[-1]] + spilled >= best.cycles:
             return best
-        homes, earlier = dict(self.homes), Choice(0, ())
+        # Only those that it uses: each group keeps its own, and there may be thousands of both.
+        used = (value.whole for step in steps for value in (step.result, *step.factors))
+        homes = {whole: self.homes[whole] for whole in used if whole in self.homes}
+        earlier = Choice(0, ())
         for maker in feeders:
             earlier = earlier.then(self._best(maker))
             homes |= earlier.blockings[-1].draft.exports
