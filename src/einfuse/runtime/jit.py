@@ -7,8 +7,8 @@ import os
 import struct
 import threading
 import weakref
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -17,6 +17,18 @@ from einfuse.errors import TargetError
 from einfuse.planning.target import Gpu, Target
 
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
+
+LONG_IR = 200_000
+"""Characters that take LLVM about 0.1 s."""
+STACK_BYTES = 16 << 20
+_MAIN_THREAD = threading.main_thread().ident
+"""Read once, because a fork makes any thread the main one, whatever its stack."""
+
+_compiling = threading.RLock()
+"""Makes a fork wait for a compilation whose caller was interrupted. It is taken after `lock`."""
+os.register_at_fork(
+    before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+)
 
 lock = threading.RLock()
 """Held while planning, compiling or changing a cache, and so that a fork finds all of them whole."""
@@ -37,26 +49,52 @@ def _machine(target: Target) -> Any:
     return backend.create_target_machine(cpu=target.cpu, features=target.features, opt=2, **options)
 
 
-@contextmanager
-def _parsed(ir: str, target: Target) -> Iterator[tuple[Any, Any]]:
-    # A context keeps every constant that it has seen, so each module gets its own.
-    with lock, _machine(target) as machine, llvm.create_context() as context:
-        header = (
-            f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"\n'
-        )
-        with llvm.parse_assembly(header + ir, context) as module:
-            module.verify()
-            yield machine, module
-
-
 def compile_object(ir: str, target: Target) -> bytes:
-    with _parsed(ir, target) as (machine, module):
-        return bytes(machine.emit_object(module))
+    return bytes(_compile(ir, target, llvm.TargetMachine.emit_object))
 
 
 def compile_assembly(ir: str, target: Target) -> str:
-    with _parsed(ir, target) as (machine, module):
-        return str(machine.emit_assembly(module))
+    return str(_compile(ir, target, llvm.TargetMachine.emit_assembly))
+
+
+def _compile(ir: str, target: Target, emit: Callable[[Any, Any], Any]) -> Any:
+    def work() -> Any:
+        # A context keeps every constant that it has seen, so each module gets its own.
+        with _compiling, _machine(target) as machine, llvm.create_context() as context:
+            header = (
+                f'target datalayout = "{machine.target_data}"\ntarget triple = "{machine.triple}"\n'
+            )
+            with llvm.parse_assembly(header + ir, context) as module:
+                module.verify()
+                return emit(machine, module)
+
+    # LLVM overflows a small stack, which any thread but the main one may have, and is deaf to Ctrl-C.
+    is_safe = threading.get_ident() == _MAIN_THREAD and len(ir) < LONG_IR
+    with lock:
+        return work() if is_safe else _on_own_thread(work)
+
+
+def _on_own_thread(work: Callable[[], Any]) -> Any:
+    """If the wait is interrupted, the work still runs to its end."""
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # Not a daemon, because exiting destroys LLVM's globals.
+    thread = threading.Thread(target=run, name="einfuse-compiler", daemon=False)
+    before = threading.stack_size(STACK_BYTES)
+    try:
+        thread.start()
+    except RuntimeError:
+        # Python is exiting, or the system allows no more threads.
+        return work()
+    finally:
+        threading.stack_size(before)
+    return outcome.result()
 
 
 class Code:
