@@ -32,6 +32,7 @@ from einfuse.execute.binding import Binding
 from einfuse.memory import ndarray
 from einfuse.planning.signature import Layout
 from einfuse.program.notation import MAX_RANK
+from einfuse.program.terms import MAX_NODES
 from einfuse.runtime import kernels, pool, support
 from einfuse.runtime.support import WORD, address_of, external, field, none, null, release, retain
 
@@ -192,6 +193,8 @@ def _describe_call(b: Builder, state: Value, arguments: Value) -> tuple[Value, V
     """The key of a call, and a new block that starts with its addresses. Returns if there is none."""
     site, operands, out = (field(arguments, n) for n in range(3))
     count = support.length_of(operands)
+    with b.when(count > MAX_NODES):
+        b.give(retain(none(b)))
     block = external(b, "PyMem_Malloc", POINTER, (count + 2) * _OPERAND_BYTES)
     with b.when(block.equals(0)):
         b.give(external(b, "PyErr_NoMemory", POINTER))

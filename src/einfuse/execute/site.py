@@ -32,7 +32,9 @@ from einfuse.memory.view import RawView
 from einfuse.planning.signature import Layout
 from einfuse.program.dimensions import infer_dimensions
 from einfuse.program.graph import Input, Program
-from einfuse.program.terms import Graph, Term
+from einfuse.program.terms import MAX_NODES, Graph, Term
+
+MAX_KNOWN_CALLS = 128
 
 Formula = Callable[[Graph, Input | None], Sequence[Term]]
 """Gives the results, in terms of the graph's inputs. It is also told the type of `out`, if any."""
@@ -73,6 +75,8 @@ class Site:
 
     def run(self, operands: tuple[Any, ...], out: Any) -> Any:
         """The call that the launcher could not make alone."""
+        if len(operands) > MAX_NODES:
+            raise ArgumentError(f"there are {len(operands)} operands; the limit is {MAX_NODES}")
         if trace := active_trace.get():
             return trace.intercept(self, operands, out)
         kinds = [framework_of(operand) for operand in (*operands, out)]
@@ -122,7 +126,7 @@ class Site:
                 if call.out is None
                 else None
             )
-            remember(key, record := Record(PREPARED, launch, finish, self))
+            remember(key, record := Record(PREPARED, launch, finish, token))
         if call.out is None and (native := launcher().key(token, tuple(arrays), None)):
             remember(native, record._replace(prepare=framework.guarded(record.prepare)))
         assert record.prepare is not None
@@ -135,7 +139,8 @@ class Site:
         """What the launcher knows a call by, beyond what it can see in the arrays."""
         if framework.is_native and not known:
             return self
-        return self._tokens.setdefault((framework, framework.promotion, known), object())
+        key = framework, framework.promotion, known
+        return self._tokens.get(key) or _kept(self._tokens, key, object())
 
     def program(
         self, promotion: dtypes.Promotion, inputs: tuple[Input, ...], out: Input | None = None
@@ -152,7 +157,7 @@ class Site:
                 raise DTypeError(
                     f"the result cannot be cast from {dtype} to {out.dtype} with casting={self.casting!r}"
                 )
-            self._programs[key] = program
+            _kept(self._programs, key, program)
         return program
 
     def recorded_program(
@@ -205,8 +210,10 @@ class Site:
         header = make_header(
             binding, len(results), () if call.out is None else overlap_spans(problem)
         )
-        record = Record(header, framework.guarded(prepare), finish, (self, binding))
-        key = launcher().key(self.token(framework, call.constants), call.arrays, call.out)
+        # The key holds the token's address, so the record must keep the token.
+        token = self.token(framework, call.constants)
+        record = Record(header, framework.guarded(prepare), finish, (token, binding))
+        key = launcher().key(token, call.arrays, call.out)
         assert key is not None
         remember(key, record._replace(prepare=_metered(record.prepare, meter)) if meter else record)
         return record
@@ -226,6 +233,13 @@ def read_operands(
     return Call(
         framework, tuple(arrays), None if out is None else kinds[-1].writable(out), tuple(known)
     )
+
+
+def _kept(known: dict[object, Any], key: object, value: object) -> object:
+    """Each sparse constant makes another key, so these cannot be left to grow."""
+    if len(known) >= MAX_KNOWN_CALLS:
+        known.clear()
+    return known.setdefault(key, value)
 
 
 def check_out_shape(shape: Sequence[int], wanted: Sequence[int]) -> None:

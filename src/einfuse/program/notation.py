@@ -6,6 +6,7 @@ import operator
 import reprlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from einfuse.dtypes import DType
@@ -16,6 +17,7 @@ ELLIPSIS = "..."
 MAX_OPERANDS = 4096
 MAX_RANK = 64
 MAX_LENGTH = 1 << 20
+MAX_LABEL = (1 << 63) - 1
 
 Term = tuple[str, ...]
 
@@ -84,6 +86,7 @@ def parse_interleaved(arguments: Sequence[Any]) -> tuple[Subscripts, tuple[Any, 
         raise NotationError(
             "einsum takes subscripts and then operands, or each operand and then its list of labels"
         )
+    _check_count(len(arguments) // 2)
     terms = [_read_sublist(sublist) for sublist in arguments[1::2]]
     output = _read_sublist(arguments[-1]) if len(arguments) % 2 else None
     names = sorted({name for term in terms for name in term} - {ELLIPSIS}, key=int)
@@ -106,20 +109,30 @@ def _is_label(character: str) -> bool:
 
 def _read_sublist(sublist: Iterable[Any]) -> list[str]:
     try:
-        labels = [label if label is ... else operator.index(label) for label in sublist]
+        # Room for an ellipsis, and for one too many. The list may be an endless iterator.
+        given = islice(sublist, MAX_RANK + 2)
+        labels = [label if label is ... else operator.index(label) for label in given]
     except TypeError:
         raise OperandError(
             "the first argument is not a string, so each operand must be followed by a list of "
             f"integers and Ellipsis, not {reprlib.repr(sublist)}"
         ) from None
+    if len(labels) > MAX_RANK + (... in labels):
+        raise NotationError(f"a list has too many labels; the limit is {MAX_RANK}")
+    if any(label is not ... and abs(label) > MAX_LABEL for label in labels):
+        raise NotationError(f"a label is too large; the limit is {MAX_LABEL}")
     if any(label is not ... and label < 0 for label in labels):
         raise NotationError(f"labels cannot be negative, as in {reprlib.repr(sublist)}")
     return [ELLIPSIS if label is ... else str(label) for label in labels]
 
 
+def _check_count(operands: int) -> None:
+    if operands > MAX_OPERANDS:
+        raise NotationError(f"there are {operands} operands; the limit is {MAX_OPERANDS}")
+
+
 def _complete(terms: list[list[str]], output: list[str] | None, names: list[str]) -> Subscripts:
-    if len(terms) > MAX_OPERANDS:
-        raise NotationError(f"there are {len(terms)} operands; the limit is {MAX_OPERANDS}")
+    _check_count(len(terms))
     for position, term in enumerate(terms):
         if term.count(ELLIPSIS) > 1:
             raise NotationError(f"the term for operand {position} has more than one ellipsis")

@@ -12,6 +12,7 @@ from einfuse.dtypes import DType
 from einfuse.errors import DTypeError, ShapeError
 from einfuse.program import graph
 from einfuse.program.graph import EVERYTHING, Axis, Extents, Labels, Node, Program, Span, Window
+from einfuse.program.notation import MAX_RANK
 from einfuse.program.pointwise import OPERATIONS
 
 MAX_NODES = 20_000
@@ -59,6 +60,8 @@ class Graph:
 
     def finish(self, results: Sequence[Term]) -> Program:
         """The Program that gives these results, without the nodes that they do not depend on."""
+        if (rank := max([term.rank for term in results], default=0)) > MAX_RANK:
+            raise ShapeError(f"the result would have {rank} axes; the limit is {MAX_RANK}")
         live = {term.index for term in (*self.inputs, *results)}
         for index in reversed(range(len(self.nodes))):
             if index in live:
