@@ -3,7 +3,7 @@ BIN := .venv/bin
 # These settings make OpenBLAS, and so NumPy, slower than users would see it.
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m
 
-.PHONY: demo test lint bench gpu-wheels gpu-check
+.PHONY: demo test lint fuzz bench gpu-wheels gpu-check
 
 demo: .venv/einfuse.installed
 	$(BENCH) benchmarks.einsum mass_apply grad_component uvu_conv allegro small_batched
@@ -16,6 +16,21 @@ lint: .venv/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Fuzzes both parsers, runs the tests that are too slow for CI, and then CASES random cases.
+CASES ?= 22000
+FUZZ_SECONDS ?= 60
+SEED := $(or $(SEED),$(shell date +%s))
+fuzz: .venv/fuzz.installed
+	mkdir -p dist
+	for notation in einsum statement; do \
+		$(BIN)/python -m tests.fuzz.notations $$notation -seed=$(SEED) \
+			-max_total_time=$(FUZZ_SECONDS) -artifact_prefix=dist/ || exit; \
+	done
+	EINFUSE_TEST_SLOW=1 $(BIN)/pytest -q tests/test_load.py tests/test_limits.py
+	$(BIN)/python -m pytest -q -n auto -p tests.fuzz.differential --seed $(SEED) --cases $(CASES) \
+		tests/test_random.py tests/test_random_functions.py tests/test_generic.py \
+		tests/test_resources.py tests/gpu/test_kernels.py
 
 bench: .venv/dev.installed
 	$(BENCH) benchmarks.$(or $(SUITE),einsum) $(ARGS)
@@ -42,4 +57,8 @@ gpu-check:
 
 .venv/dev.installed: .venv/einfuse.installed requirements-dev.txt
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+.venv/fuzz.installed: .venv/dev.installed
+	$(BIN)/pip install --quiet atheris
 	touch $@

@@ -7,11 +7,17 @@ import numpy as np
 from hypothesis import strategies as st
 
 from einfuse import dtypes
-from tests.support import LAYOUTS, laid_out, random_values
+from einfuse.planning.schedules import SCHEDULES
+from einfuse.planning.target import TARGETS
+from tests.support import LAYOUTS, cramped, laid_out, random_values, shaped_like
 
 COMMON_TYPES = ["float32", "float64"] * 4 + ["complex64", "complex128"] + list(dtypes.BY_NAME)
 EXTENTS = [1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 13, 16, 17, 24, 33, 64, 70, 131, 600]
 LARGEST_LOOP = 400_000
+
+_targets = st.sampled_from(list(TARGETS)).map(shaped_like)
+machines = st.tuples(_targets | _targets.map(cramped), st.sampled_from([None, *SCHEDULES]))
+"""A target that runs here, and a schedule to force."""
 
 
 @dataclass

@@ -8,11 +8,14 @@ import sys
 import textwrap
 from contextlib import contextmanager
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
+import pytest
 
 import einfuse as ef
 from einfuse import dtypes
+from einfuse.execute import launcher
 from einfuse.execute.binding import Options
 from einfuse.functions.contractions import find_site
 from einfuse.planning.target import TARGETS
@@ -20,6 +23,7 @@ from einfuse.runtime import host
 
 LAYOUTS = ("C", "F", "shuffled", "gapped", "reversed", "unaligned", "broadcast")
 UNLIMITED = ("greedy", 10**9)
+slow = pytest.mark.skipif(not os.environ.get("EINFUSE_TEST_SLOW"), reason="see make fuzz")
 _libc = ctypes.CDLL(None)
 _libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
@@ -85,12 +89,18 @@ def assert_matches(result, subscripts, operands, dtype=None):
         np.testing.assert_array_equal(result, expected.astype(element.numpy))
         return
     scale = np.einsum(subscripts, *map(np.abs, cast), optimize=UNLIMITED)
+    assert_rounds_to(result, expected, scale, element)
+
+
+def assert_rounds_to(result, expected, scale, element):
+    """`scale` is the sum of the terms' magnitudes."""
+    assert result.shape == expected.shape
     allowed = 40 * np.finfo(element.arithmetic.numpy).eps * scale
     if element.size == 2:
         allowed = (
             allowed + 2.0 ** (-10 if element.name == "float16" else -7) * np.abs(expected) + 1e-7
         )
-    error = np.abs(result.astype(wide) - expected)
+    error = np.abs(result.astype(expected.dtype) - expected)
     assert np.all(error <= allowed), f"off by up to {np.nanmax(error)}"
 
 
@@ -123,6 +133,14 @@ def threads(count):
         yield
     finally:
         ef.set_num_threads(before)
+
+
+@contextmanager
+def planned_for(target, count):
+    """Every kernel, those of gradients too, is for this target and number of threads."""
+    launcher.records.clear()
+    with patch.object(host, "find_target", lambda *_: target), threads(count):
+        yield
 
 
 def run_python(code, timeout=120, **environment):

@@ -13,6 +13,7 @@ import einfuse as ef
 from einfuse.execute import launcher, warmup
 from einfuse.execute.binding import Options
 from einfuse.execute.variants import Specialiser
+from einfuse.planning.target import TARGETS
 from tests.strategies import contractions
 from tests.support import (
     LAYOUTS,
@@ -53,15 +54,20 @@ def on_generic(subscripts, operands, out=None, target=None):
     contractions(),
     st.sampled_from(TYPES),
     st.sampled_from(LAYOUTS),
-    st.sampled_from(["avx512", "sse2"]),
+    st.sampled_from(list(TARGETS)),
+    st.sampled_from([None, *LAYOUTS[:-1]]),
 )
-def test_random_contractions(case, dtype, layout, target):
+def test_random_contractions(case, dtype, layout, target, out_layout):
     generator = np.random.default_rng(case.seed)
     operands = [
         laid_out(generator, random_values(generator, s, dtype), layout) for s in case.shapes
     ]
     result = on_generic(case.subscripts, operands, target=shaped_like(target))
     assume(result is not None)
+    if out_layout:
+        out = laid_out(generator, np.ones_like(result), out_layout)
+        result = on_generic(case.subscripts, operands, out, shaped_like(target))
+        assume(result is not None)
     assert_matches(result, case.subscripts, operands)
 
 

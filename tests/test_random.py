@@ -5,14 +5,29 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-from hypothesis import given
+import torch
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import einfuse as ef
+from einfuse import dtypes
 from einfuse.planning.schedules import SCHEDULES
 from einfuse.planning.target import TARGETS
-from tests.strategies import contractions
-from tests.support import LAYOUTS, assert_matches, cramped, laid_out, shaped_like, site_for, threads
+from tests.strategies import contractions, machines
+from tests.support import (
+    LAYOUTS,
+    assert_matches,
+    assert_rounds_to,
+    cramped,
+    laid_out,
+    planned_for,
+    random_values,
+    shaped_like,
+    site_for,
+    threads,
+)
+
+INEXACT = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -26,18 +41,18 @@ def test_every_schedule_on_every_target(schedule, target, case, tight, count):
     assert_matches(result, case.subscripts, operands)
 
 
-@given(case=contractions(), layout=st.sampled_from(LAYOUTS[:-1]))
-def test_out_in_any_layout(case, layout):
+@given(case=contractions(), layout=st.sampled_from(LAYOUTS[:-1]), where=machines)
+def test_out_in_any_layout(case, layout, where):
     operands = case.operands()
     fresh = np.asarray(ef.einsum(case.subscripts, *operands))
     out = laid_out(np.random.default_rng(case.seed), np.ones_like(fresh), layout)
-    site = site_for(case.subscripts, len(operands), cramped(shaped_like("avx2")))
+    site = site_for(case.subscripts, len(operands), *where)
     assert site(tuple(operands), out) is out
     assert_matches(out, case.subscripts, operands)
 
 
-@patch("einfuse.execute.variants.LARGE_EXTENT", 1)
 @given(case=contractions(largest=30_000), tight=st.booleans())
+@patch("einfuse.execute.variants.LARGE_EXTENT", 1)
 def test_kernels_with_variable_extents(case, tight):
     target = cramped(shaped_like("avx2")) if tight else shaped_like("avx512")
     site = site_for(case.subscripts, len(case.shapes), target)
@@ -48,6 +63,40 @@ def test_kernels_with_variable_extents(case, tight):
         shapes = [tuple(moved[n] for n in shape) for shape in case.shapes]
         operands = replace(case, shapes=shapes).operands()
         assert_matches(site(tuple(operands)), case.subscripts, operands)
+
+
+def double_gradients(subscripts, arrays):
+    """From torch. The last array is the gradient of the result."""
+    *tensors, seed = (torch.tensor(x.copy(), requires_grad=True) for x in arrays)
+    return [
+        x.numpy(force=True)
+        for x in torch.autograd.grad(torch.einsum(subscripts, *tensors), tensors, seed)
+    ]
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(
+    case=contractions(largest=50_000),
+    dtype=st.sampled_from(INEXACT),
+    layout=st.sampled_from(LAYOUTS),
+    where=machines,
+)
+def test_gradients(case, dtype, layout, where):
+    operands = replace(case, types=[dtype] * len(case.types)).operands()
+    variables = [ef.variable(ef.asarray(x)) for x in operands]
+    generator = np.random.default_rng(case.seed)
+    target, schedule = where
+    with planned_for(target, case.seed % 3 + 1):
+        result = site_for(case.subscripts, len(operands), target, schedule)(tuple(variables))
+        seed = laid_out(generator, random_values(generator, result.shape, dtype), layout)
+        result.backward(ef.asarray(seed))
+    element = dtypes.BY_NAME[dtype]
+    wide = [x.astype(element.doubled.numpy) for x in (*operands, seed)]
+    expected = double_gradients(case.subscripts, wide)
+    scales = double_gradients(case.subscripts, [np.asarray(abs(x)) for x in wide])
+    for variable, exact, scale in zip(variables, expected, scales, strict=True):
+        assert variable.grad.dtype == variable.dtype
+        assert_rounds_to(np.asarray(variable.grad), exact, scale, element)
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -1,8 +1,6 @@
 """Random fused functions and their derivatives against torch's own operations."""
 
-from contextlib import contextmanager
 from functools import partial
-from unittest.mock import patch
 
 import jax
 import numpy as np
@@ -11,25 +9,18 @@ from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 import einfuse as ef
-from einfuse.execute import launcher
-from einfuse.runtime import host
 from tests.programs import OURS, TORCH, RandomFunction
-from tests.support import cramped, shaped_like, threads
+from tests.strategies import machines
+from tests.support import LAYOUTS, cramped, laid_out, planned_for, shaped_like
 
 seeds = st.integers(0, 2**32)
 fewer = settings(max_examples=settings().max_examples // 3)
 
 
-@contextmanager
 def machine(seed):
     """A target and a number of threads that depend on the seed."""
     target = shaped_like(["avx2", "avx512", "neon"][seed % 3])
-    launcher.records.clear()
-    with (
-        patch.object(host, "find_target", lambda *_: cramped(target) if seed % 2 else target),
-        threads(1 + seed % 5 % 3),
-    ):
-        yield
+    return planned_for(cramped(target) if seed % 2 else target, 1 + seed % 5 % 3)
 
 
 def assert_all_close(ours, theirs):
@@ -67,6 +58,26 @@ def test_values(seed):
     function, fused, tensors = prepare(seed)
     with machine(seed):
         assert_all_close(fused(*function.inputs), function(TORCH, *tensors))
+
+
+@fewer
+@given(seeds, st.sampled_from(["float32", "float64"]), machines)
+def test_every_schedule_type_and_layout(seed, dtype, where):
+    function, (target, schedule) = RandomFunction(seed), where
+    note(function)
+
+    def place(x):
+        return laid_out(function.random, x.astype(dtype), function.pick(LAYOUTS))
+
+    inputs = list(map(place, function.inputs))
+    body = partial(function, OURS)
+    with planned_for(target, 1 + seed % 3):
+        ours = ef.compile(body, *inputs, schedule=schedule)(*inputs)
+    theirs = function(TORCH, *(torch.tensor(x.astype(float)) for x in inputs))
+    tolerance = {"float32": 1e-3, "float64": 1e-9}[dtype]
+    for mine, expected in zip(ours, map(np.asarray, theirs), strict=True):
+        assert mine.shape == expected.shape
+        np.testing.assert_allclose(mine, expected, 0, tolerance * (1 + np.abs(expected).max()))
 
 
 @given(seeds)

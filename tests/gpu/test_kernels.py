@@ -45,8 +45,8 @@ def test_out_in_any_layout(case, layout, schedule):
 
 
 @fewer
-@patch("einfuse.execute.variants.LARGE_EXTENT", 1)
 @given(case=contractions(layouts=ALIGNED, largest=10_000), schedule=st.sampled_from(GPU_SCHEDULES))
+@patch("einfuse.execute.variants.LARGE_EXTENT", 1)
 def test_kernels_with_variable_extents(case, schedule):
     site = site_for(case.subscripts, len(case.shapes), None, schedule)
     generator = np.random.default_rng(case.seed)
