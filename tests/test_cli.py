@@ -103,11 +103,12 @@ def test_ways_to_write_sizes():
     assert case.sizes == dict.fromkeys("ijkl", 1500)
 
 
-def test_a_closed_pipe_ends_it_quietly(monkeypatch, capsys):
+@pytest.mark.parametrize(("word", "status"), [("info", "141"), ("--help", "0")])
+def test_a_closed_pipe_ends_it_quietly(monkeypatch, capsys, word, status):
     reader, writer = os.pipe()
     os.close(reader)
     with os.fdopen(writer, "w") as pipe, monkeypatch.context() as patched:
         patched.setattr(sys, "stdout", pipe)
-        with pytest.raises(SystemExit, match="141"):
-            main(["info"])
+        with pytest.raises(SystemExit, match=status):
+            main([word])
     assert not capsys.readouterr().err

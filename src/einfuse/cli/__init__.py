@@ -15,6 +15,15 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
 
 class _Parser(argparse.ArgumentParser):
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            # Or Python would try again as it ends, and complain.
+            with suppress(OSError):
+                sys.stdout.close()
+        super().exit(status, message)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"einfuse: {' '.join(message.split())}\n")
 
@@ -31,9 +40,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
         options.run(options)
         sys.stdout.flush()
     except BrokenPipeError:
-        # Or Python would try again to flush it, and complain.
-        with suppress(OSError):
-            sys.stdout.close()
         parser.exit(_PIPE_CLOSED)
     except (ef.EinfuseError, MemoryError, OSError, UnicodeError) as error:
         parser.error(str(error) or "out of memory")
