@@ -458,3 +458,10 @@ def test_einsum_with_jax_and_our_tensors():
         ef.einsum("i->i", jnp.ones(2), out=jnp.ones(2))
     with pytest.raises(ef.GradientError):
         ef.einsum("i,i", ef.ones(2), torch.ones(2, requires_grad=True))
+
+
+def test_a_producer_on_an_unknown_device_is_asked_for_the_host():
+    producer = Producer()
+    producer.__dlpack_device__ = lambda: (10, 0)
+    assert ef.from_dlpack(producer, device="cpu").tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert producer.requests[0]["dl_device"] == (1, 0)

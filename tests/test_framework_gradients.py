@@ -202,3 +202,39 @@ def test_jax_never_narrows_and_honours_weak_types():
 def test_a_bad_index_under_jit_raises():
     with pytest.raises(jax.errors.JaxRuntimeError, match="index is out of range"):
         jax.jit(ef.gather)(jnp.ones(3), jnp.array([3])).block_until_ready()
+
+
+def test_jax_on_several_devices():
+    code = """
+    import jax, jax.numpy as jnp
+    x, mesh = jnp.arange(4.0), jax.sharding.Mesh(jax.devices(), ("a",))
+    product = lambda x, w: ef.einsum("i,i->i", x, w)
+    spread = jax.shard_map(product, mesh=mesh, in_specs=(jax.P("a"), jax.P()), out_specs=jax.P("a"))
+    second = jax.device_put(x, jax.devices()[1])
+    print(jax.jit(jax.grad(lambda w: spread(x, w).sum()))(jnp.ones(2)))
+    print(ef.exp(second).devices() == second.devices(), (ef.sum(x) + second)[0])
+    """
+    printed = run_python(code, XLA_FLAGS="--xla_force_host_platform_device_count=2")
+    assert printed.splitlines() == ["[2. 4.]", "True 6.0"]
+
+
+def test_a_jax_executable_from_another_process(tmp_path):
+    start = f"""
+    import jax, pickle
+    from jax.experimental.serialize_executable import deserialize_and_load, serialize
+    x, path = jax.numpy.ones(4), {str(tmp_path / "executable")!r}
+    """
+    run_python(
+        start + "pickle.dump(serialize(jax.jit(ef.sum).lower(x).compile()), open(path, 'wb'))"
+    )
+    code = """
+    jax.jit(ef.exp)(x)
+    loaded = deserialize_and_load(*pickle.load(open(path, "rb")))
+    try:
+        float(loaded(x))
+    except jax.errors.JaxRuntimeError as error:
+        print("another process" in str(error))
+    jax.jit(ef.sum).lower(x)
+    print(loaded(x))
+    """
+    assert run_python(start + code).split() == ["True", "4.0"]

@@ -133,3 +133,61 @@ def test_workers_flush_denormals_when_the_caller_does():
 def test_tensors_that_cannot_be_read(tensor, message):
     with pytest.raises(ef.EinfuseError, match=message):
         ef.einsum("i->", tensor)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_warm_call_sees_that_a_storage_has_shrunk(step):
+    x, out = torch.ones(64)[::step], torch.empty(64)[::step]
+    for _ in range(2):
+        ef.einsum("i->i", x, out=out)
+    for tensor in (out, x):
+        tensor.untyped_storage().resize_(200)
+        with pytest.raises(ef.OperandError, match="freed or shrunk"):
+            ef.einsum("i->i", x, out=out)
+
+
+def test_a_warm_call_follows_the_default_type():
+    assert [ef.exp(torch.arange(3)).dtype for _ in range(2)] == [torch.float32] * 2
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert ef.exp(torch.arange(3)).dtype == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_gradient_survives_a_write_through_numpy_to_torchs_memory():
+    values, x = np.ones(3), ef.variable(np.ones(3))
+    loss = (x * ef.asarray(torch.from_numpy(values))).sum()
+    values[:] = 7
+    loss.backward()
+    assert x.grad.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_a_fused_body_is_caught_changing_what_counts_no_writes(is_ours):
+    with torch.inference_mode():
+        values = np.ones(3) if is_ours else torch.ones(3)
+        captured = ef.asarray(values) if is_ours else values
+
+        def body(x):
+            total = x * captured
+            values[:] = 7
+            return total
+
+        with pytest.raises(ef.TracingError, match="changed an array"):
+            ef.fuse(body)(np.ones(3))
+
+
+@pytest.mark.parametrize(
+    ("matrix", "cofactors"),
+    [
+        ([[0]], [[1]]),
+        ([[1, 2], [2, 4]], [[4, -2], [-2, 1]]),
+        ([[1, 2, 3], [2, 4, 6], [0, 1, 5]], [[14, -10, 2], [-7, 5, -1], [0, 0, 0]]),
+    ],
+)
+def test_the_gradient_of_a_singular_determinant(matrix, cofactors):
+    x = torch.tensor([matrix] * 2, dtype=torch.float64, requires_grad=True)
+    ef.det(x).sum().backward()
+    assert x.grad.tolist() == [cofactors] * 2
+    assert torch.autograd.gradgradcheck(ef.det, x)

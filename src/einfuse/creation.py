@@ -60,6 +60,8 @@ def from_dlpack(obj: Any, device: Any = None, copy: bool | None = None) -> Tenso
     """As `asarray`, for an object that speaks DLPack, or a capsule."""
     if not dlpack.speaks_dlpack(obj):
         raise OperandError(f"a {type(obj).__name__} has no __dlpack__; try asarray")
+    if device is not None and parse_device(device) == CPU and hasattr(obj, "__dlpack_device__"):
+        obj = dlpack.reachable(obj, copy)
     return asarray(obj, None, device, copy)
 
 

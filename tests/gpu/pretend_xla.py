@@ -55,7 +55,7 @@ def _buffers(blocks):
     return Buffers(size=len(items), items=(POINTER(Buffer) * len(items))(*items))
 
 
-def _execute(stream, shapes, header, *operands):
+def _execute(stream, shapes, kernel, *operands):
     errors, operands = [], list(map(np.asarray, operands))
 
     def get_stream(request):
@@ -71,7 +71,7 @@ def _execute(stream, shapes, header, *operands):
         for block, x in zip(inputs, operands, strict=True):
             with pretend.working([block.ptr]):
                 ctypes.memmove(block.ptr, x.tobytes(), x.nbytes)
-        scalar = ctypes.pointer(Scalar(value=ctypes.pointer(c_int64(header))))
+        scalar = ctypes.pointer(Scalar(value=ctypes.pointer(c_int64(kernel))))
         frame = Frame(
             api=ctypes.pointer(api),
             ctx=CONTEXT,
@@ -99,8 +99,8 @@ def pretending():
     stream = pretend.Stream()
 
     def ffi_call(target, shapes):
-        return lambda *operands, header: jax.pure_callback(
-            partial(_execute, stream, shapes, int(header)), shapes, *operands
+        return lambda *operands, kernel: jax.pure_callback(
+            partial(_execute, stream, shapes, int(kernel)), shapes, *operands
         )
 
     def place(value):

@@ -165,6 +165,10 @@ class Value:
         to = element.times(self.type.lanes)
         return self if to == self.type else self.b.emit(to, f"{opcode} {self} to {to}")
 
+    def aligned(self, boundary: int) -> Value:
+        """The first address from this one on that is a multiple of a power of two."""
+        return self + (-self.cast("ptrtoint", I64) & (boundary - 1))
+
     def load(self, type: Type) -> Value:
         return self.b.emit(type, f"load {type}, {self}, align {self.b.module.alignment(type)}")
 
@@ -271,6 +275,9 @@ class Builder:
 
     def word(self, value: Index) -> Value:
         return value if isinstance(value, Value) else self.constant(I64, value)
+
+    def c_int(self, value: Index) -> Value:
+        return self.word(value).cast("trunc", I32)
 
     def symbol(self, name: str) -> Value:
         """The address of a function in this module."""

@@ -143,10 +143,9 @@ def hypot(x: Value, y: Value) -> Value:
     )
 
 
-def library(name: str, operands: Sequence[Value]) -> list[Value]:
+def library(name: str, operands: Sequence[Value], *, is_complex: bool = False) -> list[Value]:
     """A function of the C library, in double precision. Complex numbers go as pairs of parts."""
     b, type = operands[0].b, operands[0].type
-    is_complex = name.startswith("c") and name != "cos"
     size = 8 * type.lanes
     memory = b.reserve(size * len(operands))
     for n, operand in enumerate(operands):

@@ -13,7 +13,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from einfuse.codegen.builder import I64, POINTER, VOID, Module, Value
-from einfuse.codegen.casts import held_as
 from einfuse.codegen.scope import WORD, Frame, Scope
 from einfuse.codegen.stage import FRAME_WORDS, emit_stage
 from einfuse.codegen.tasks import divide, product
@@ -75,8 +74,7 @@ class _PoolEntry(Entry):
 
     def guard(self, guard: Guard) -> None:
         b, frame = self.b, self.frame
-        largest = Scope(frame, {}).address(guard.largest).pointer.load(held_as(guard.largest.dtype))
-        index, limit = largest.cast("sext", I64), frame.size(guard.limit)
+        index, limit = Scope(frame, {}).address(guard.largest).load_index(), frame.size(guard.limit)
         with b.when(index.compare(">=", limit, unsigned=True)):
             frame.pointers.store(index)
             (frame.pointers + WORD).store(limit)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from einfuse.codegen.builder import I64, Value
-from einfuse.codegen.casts import held_as
+from einfuse.codegen.builder import Value
 from einfuse.codegen.nest import NestEmitter, Point, Tile
 from einfuse.planning.bodies import Lookup
 
@@ -24,9 +23,7 @@ class LookupEmitter(NestEmitter):
         for point in sorted(points, key=lambda point: [spot.offset for spot in point]):
             if (key := self.key(point, _INDICES)) not in offsets:
                 address, _ = self.locate(tile, point, _INDICES)
-                offsets[key] = (
-                    address.pointer.load(held_as(address.dtype)).cast("sext", I64) * stride
-                )
+                offsets[key] = address.load_index() * stride
             value = self.read(tile, point, 1, 0 if self.body.scatters else offsets[key])
             into = tile.addresses[0].plus(offsets[key] if self.body.scatters else 0)
             self.write(Tile([into], tile.spots), {point: value}, None)

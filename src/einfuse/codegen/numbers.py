@@ -9,7 +9,7 @@ from operator import and_, or_
 from typing import Any, NamedTuple
 
 from einfuse.codegen import elementary
-from einfuse.codegen.builder import I8, I32, VOID, Builder, Index, Type, Value
+from einfuse.codegen.builder import I8, I32, I64, VOID, Builder, Index, Type, Value
 from einfuse.codegen.casts import cast, held_as
 from einfuse.dtypes import BOOL, DType
 from einfuse.planning.plan import STREAMED_BYTES
@@ -125,7 +125,7 @@ class Number:
         if name == "sigmoid":
             real, imaginary = self._of(*[part * 0.5 for part in parts]).elementary("tanh").parts
             return self._of(real * 0.5 + 0.5, imaginary * 0.5)
-        return self._of(*elementary.library(f"c{name}", parts))
+        return self._of(*elementary.library(f"c{name}", parts, is_complex=True))
 
     def plus_product(self, one: Number, other: Number) -> Number:
         if self.dtype.parts == 2:
@@ -210,6 +210,9 @@ class Address(NamedTuple):
             both = _load(self.pointer, type, Width(2 * lanes, 2 * used))
             parts = [b.shuffle(both, None, range(part, 2 * lanes, 2)) for part in (0, 1)]
         return Number(self.dtype, tuple(parts))
+
+    def load_index(self) -> Value:
+        return self.pointer.load(held_as(self.dtype)).cast("sext", I64)
 
     def store(self, number: Number, width: Width, *, bypass: bool = False) -> None:
         lanes, used = width

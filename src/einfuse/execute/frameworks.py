@@ -197,6 +197,12 @@ def as_array(view: RawView) -> Any:
     return host.as_ndarray(view) if view.storage.device == CPU else view
 
 
+def stamp_of(view: RawView) -> object:
+    storage = view.storage
+    is_counted = storage.sees_writes or storage.device != CPU
+    return storage.version(), None if is_counted else NUMPY.stamp(host.as_ndarray(view))
+
+
 NUMPY, EXPORTERS, RAW_VIEWS = Framework(), Exporters(), RawViews()
 _by_type: dict[type, Framework] = dict.fromkeys(
     (np.ndarray, list, tuple, type(None), Sparse, *NUMBER_INPUTS), NUMPY

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import jax
@@ -67,9 +67,7 @@ class Jax(Framework):
         values = list(map(_for_tracing, values)) if is_traced else values
         program = site.recorded_program(self.promotion, operands, values, None)
         results = (
-            primitive.bind(*values, program=program)
-            if is_traced
-            else _run_now(*values, program=program)
+            _bind(*values, program=program) if is_traced else _run_now(*values, program=program)
         )
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -95,8 +93,18 @@ class Jax(Framework):
 
     def finisher(self, result: Layout) -> Callable[[Any], Any]:
         _require_representable(result.dtype)
-        cpu = jax.devices("cpu")[0]
-        return lambda array: jax.device_put(array, cpu, may_alias=True)
+        return _adopt
+
+
+def _adopt(array: Any) -> Any:
+    """It is not committed to a device, so it can go with arrays that are."""
+    with jax.default_device(_first_cpu()):
+        return jax.device_put(array, may_alias=True)
+
+
+@cache
+def _first_cpu() -> Any:
+    return jax.devices("cpu")[0]
 
 
 def _require_alive(value: Any, subject: str) -> None:
@@ -104,11 +112,15 @@ def _require_alive(value: Any, subject: str) -> None:
         raise OperandError(f"{subject} has been deleted or donated")
 
 
+def _first_device(array: Any) -> Any:
+    """A sharded array counts as being on this one."""
+    return min(array.devices(), key=lambda device: device.id)
+
+
 def _place(value: Any) -> str:
-    """A sharded array counts as being on its first device."""
     if not isinstance(value, jax.Array):
         return CPU
-    device = min(value.devices(), key=lambda device: device.id)
+    device = _first_device(value)
     if device.platform not in ("cpu", "gpu"):
         raise DeviceError(f"an operand is on {device}, which is neither a CPU nor a CUDA device")
     return CPU if device.platform == "cpu" else f"cuda:{device.local_hardware_id}"
@@ -146,6 +158,17 @@ primitive = Primitive("einfuse")
 primitive.multiple_results = True
 
 
+def _bind(*operands: Any, program: Program) -> Any:
+    """Under `shard_map`, an operand that is the same on each device needs its gradient summed over them."""
+    own = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    axes = frozenset().union(*own)
+    alike = [
+        jax.lax.pcast(x, tuple(axes - has), to="varying") if axes - has else x
+        for x, has in zip(operands, own, strict=True)
+    ]
+    return primitive.bind(*alike, program=program)
+
+
 def _run_now(*operands: Any, program: Program, may_move: bool = False) -> Sequence[Any]:
     for n, operand in enumerate(operands):
         _require_alive(operand, f"operand {n}")
@@ -154,7 +177,9 @@ def _run_now(*operands: Any, program: Program, may_move: bool = False) -> Sequen
         results: Sequence[Any] = _run_through_xla(program, operands, places)
         return results
     arrays = tuple([framework_of(x).readable(x, f"operand {n}") for n, x in enumerate(operands)])
-    return results_of(program, site_of(program).execute(Call(FRAMEWORK, arrays)))
+    results = results_of(program, site_of(program).execute(Call(FRAMEWORK, arrays)))
+    homes = [_first_device(x) for x in operands if getattr(x, "committed", False)]
+    return jax.device_put(results, homes[0], may_alias=True) if homes else results
 
 
 def _once_moved(operands: Sequence[Any], places: list[str]) -> list[str]:
@@ -187,20 +212,29 @@ def _abstract(*operands: Any, program: Program) -> list[Any]:
     shapes = infer_shapes(program, [operand.shape for operand in operands])
     for result in program.results:
         _require_representable(program.nodes[result].dtype)
-    return [jax.core.ShapedArray(shapes[n], program.nodes[n].dtype.numpy) for n in program.results]
+    found = [jax.core.ShapedArray(shapes[n], program.nodes[n].dtype.numpy) for n in program.results]
+    if not operands or not (model := operands[0]).manual_axis_type.varying:
+        return found
+    return [
+        result.update(
+            manual_axis_type=model.manual_axis_type,
+            sharding=model.sharding.update(spec=jax.P(*[None] * result.ndim)),
+        )
+        for result in found
+    ]
 
 
 def _push_forward(
     primals: Sequence[Any], tangents: Sequence[Any], *, program: Program
 ) -> tuple[Any, Any]:
-    results = primitive.bind(*primals, program=program)
+    results = _bind(*primals, program=program)
     given = tuple(
         not isinstance(t, ad.Zero) and node.dtype.is_inexact
         for t, node in zip(tangents, program.inputs, strict=True)
     )
     linear = tangent_program(program, given)
     seeds = [tangent for tangent, has in zip(tangents, given, strict=True) if has]
-    found = iter(primitive.bind(*primals, *seeds, program=linear) if linear.results else ())
+    found = iter(_bind(*primals, *seeds, program=linear) if linear.results else ())
     return results, [
         next(found)
         if program.nodes[n].dtype.is_inexact
@@ -221,7 +255,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, program: Program) -> l
         for x, has in zip(operands, wanted, strict=True)
     ]
     seeds = [jnp.conj(cotangent) for cotangent, has in zip(cotangents, given, strict=True) if has]
-    shares = iter(primitive.bind(*known, *seeds, program=backward_program(program, wanted, given)))
+    shares = iter(_bind(*known, *seeds, program=backward_program(program, wanted, given)))
     return [jnp.conj(next(shares)) if has else None for has in wanted]
 
 
@@ -231,7 +265,7 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], *, program: Program) ->
         for x, axis in zip(operands, axes, strict=True)
     ]
     mapped = batched_program(program, tuple(axis is not None for axis in axes))
-    return primitive.bind(*moved, program=mapped), [0] * len(program.results)
+    return _bind(*moved, program=mapped), [0] * len(program.results)
 
 
 # Under a transformation, constants and seeds are made on the default device, wherever the rest are.

@@ -8,7 +8,7 @@ from typing import Any
 from einfuse import autograd, dtypes
 from einfuse.autograd import Tracked
 from einfuse.execute import constants
-from einfuse.execute.frameworks import FOREIGN_RANK, Exporters, as_array, framework_of
+from einfuse.execute.frameworks import FOREIGN_RANK, Exporters, as_array, framework_of, stamp_of
 from einfuse.execute.site import COPY, Site, check_out_shape
 from einfuse.memory import host
 from einfuse.memory.borrow import borrow
@@ -42,7 +42,7 @@ class Own(Exporters):
         return autograd.is_recording.get()
 
     def stamp(self, operand: Tensor) -> object:
-        return operand._view.storage.version()
+        return stamp_of(operand._view)
 
     def describe(self, operand: Tensor, subject: str) -> Input:
         return Input(dtypes.named(operand._view.dtype.name, subject), operand.ndim)

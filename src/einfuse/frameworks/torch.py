@@ -12,7 +12,7 @@ from einfuse.dtypes import DType
 from einfuse.errors import ArgumentError, GradientError, ReadOnlyError
 from einfuse.execute import constants
 from einfuse.execute.copies import copied
-from einfuse.execute.frameworks import FOREIGN_RANK, as_readable
+from einfuse.execute.frameworks import FOREIGN_RANK, as_readable, stamp_of
 from einfuse.execute.site import COPY, Site, check_out_shape
 from einfuse.frameworks import torch_graph
 from einfuse.frameworks.torch_graph import is_opaque, is_watched, needs_gradient
@@ -22,6 +22,7 @@ from einfuse.memory.view import RawView
 from einfuse.program.indexing import read_axes
 from einfuse.tensor import Tensor
 
+_default_type = torch.get_default_dtype
 _is_autocasting = torch._C._is_any_autocast_enabled
 
 
@@ -76,7 +77,9 @@ class Torch(TorchKernels):
         return tuple([{one: other, other: one}.get(axis, axis) for axis in range(rank)])
 
     def stamp(self, operand: torch.Tensor) -> object:
-        return None if operand.is_inference() else operand._version
+        if operand.is_inference():
+            return None if is_watched() or is_opaque(operand) else stamp_of(borrow(operand))
+        return operand._version
 
     def readable(self, operand: torch.Tensor, subject: str) -> torch.Tensor:
         if is_watched() or is_opaque(operand) or needs_gradient(operand):
@@ -101,9 +104,10 @@ class Torch(TorchKernels):
         torch.autograd.graph.increment_version(out)
 
     def guarded(self, prepare: Callable[[Any, Any], Any] | None) -> Callable[[Any, Any], Any]:
-        if prepare is not None:
-            return lambda operands, out: prepare(operands, out) if _are_plain(operands) else None
-        return _prepare_out
+        default, allowed = _default_type(), prepare or _prepare_out
+        return lambda operands, out: (
+            allowed(operands, out) if _are_plain(operands) and _default_type() is default else None
+        )
 
 
 def _is_frozen(tensor: torch.Tensor) -> bool:
@@ -115,19 +119,15 @@ def _are_plain(operands: Sequence[Any]) -> bool:
     if is_watched() or _is_autocasting():
         return False
     for x in operands:
-        # The launcher sees that a storage has been freed only if the tensor starts where it did.
         if type(x) in PLAIN_TYPES and (
-            needs_gradient(x)
-            or x.is_neg()
-            or x.is_conj()
-            or (x.storage_offset() and not has_its_memory(x))
+            needs_gradient(x) or x.is_neg() or x.is_conj() or not has_its_memory(x)
         ):
             return False
     return True
 
 
 def _prepare_out(operands: Sequence[Any], out: Any) -> Any:
-    if not _are_plain((*operands, out)) or (isinstance(out, torch.Tensor) and _is_frozen(out)):
+    if not _are_plain((out,)) or (isinstance(out, torch.Tensor) and _is_frozen(out)):
         return None
     if isinstance(out, torch.Tensor):
         torch.autograd.graph.increment_version(out)

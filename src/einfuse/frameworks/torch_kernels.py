@@ -17,10 +17,10 @@ from einfuse.errors import DeviceError, DTypeError, OperandError, ShapeError
 from einfuse.execute import launcher
 from einfuse.execute.frameworks import Framework
 from einfuse.execute.site import Call, results_of, site_of
-from einfuse.memory import dlpack, layouts, ndarray
+from einfuse.memory import dlpack, ndarray
 from einfuse.memory.devices import CPU
 from einfuse.memory.streams import Stream
-from einfuse.memory.torch import current_stream
+from einfuse.memory.torch import current_stream, is_within_storage, reach_of
 from einfuse.planning.signature import Layout
 from einfuse.program.graph import Input, Program
 from einfuse.program.notation import MAX_RANK
@@ -84,11 +84,8 @@ def our_type(dtype: torch.dtype, subject: str) -> DType:
 
 def has_its_memory(tensor: torch.Tensor) -> bool:
     """A storage can be freed or shrunk under a tensor, as sharded training does."""
-    reach = layouts.span(KERNELS.layout(tensor))[1]
-    start = int(tensor.storage_offset()) * tensor.element_size()
-    return not reach or (
-        bool(tensor.data_ptr()) and start + reach <= tensor.untyped_storage().nbytes()
-    )
+    reach = tensor.nbytes if tensor.is_contiguous() else reach_of(tensor)
+    return not reach or is_within_storage(tensor, reach)
 
 
 @cache
@@ -128,7 +125,7 @@ class TorchKernels(Framework):
         tensor = (
             operand.clone() if operand._is_zerotensor() else operand.resolve_conj().resolve_neg()
         )
-        if not has_its_memory(tensor):
+        if tensor.numel() and not (has_its_memory(tensor) and tensor.data_ptr()):
             raise OperandError(
                 f"{subject} has no memory for its elements; its storage was freed or shrunk"
             )
@@ -191,7 +188,7 @@ def run_kernel(program: Program, tensors: Sequence[torch.Tensor]) -> tuple[torch
     site = site_of(program)
     if all(
         [
-            type(t) in PLAIN_TYPES and not (t.is_conj() or t.is_neg() or t.storage_offset())
+            type(t) in PLAIN_TYPES and not (t.is_conj() or t.is_neg()) and has_its_memory(t)
             for t in tensors
         ]
     ):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from einfuse import dtypes
-from einfuse.codegen.builder import I32, I64, POINTER, VOID, Builder, Index, Module, Value
+from einfuse.codegen.builder import I32, I64, POINTER, VOID, Builder, Index, Module, Value, Variable
 from einfuse.codegen.kernel import BAD_INDEX, DONE
 from einfuse.execute.binding import Binding, Options, Problem, bind
 from einfuse.execute.launcher import call_entry, make_header
@@ -19,7 +20,8 @@ from einfuse.memory import layouts
 from einfuse.planning.target import CACHE_LINE
 from einfuse.program.dimensions import infer_dimensions
 from einfuse.program.graph import Program
-from einfuse.runtime import support
+from einfuse.program.serial import to_text
+from einfuse.runtime import disk, jit, support
 from einfuse.runtime.cuda.device import Device, get_device
 from einfuse.runtime.support import WORD, address_of, c_int, external, field, null
 
@@ -35,7 +37,14 @@ _API_ERROR_CREATE, _API_STREAM_GET = 6, 10
 _METADATA_EXTENSION, _OUT_OF_RANGE, _OUT_OF_MEMORY, _INTERNAL = 1, 11, 8, 13
 _API_VERSION = (0, 3)
 
-_pinned: dict[bytes, tuple[int, Binding]] = {}
+_NOT_PREPARED = 9
+_BUCKETS = 1024
+_NEXT, _NAME, _HEADER = range(3)
+"""The words of an entry in a bucket's list."""
+
+_table = (ctypes.c_int64 * _BUCKETS).from_address(support.permanent(bytes(WORD * _BUCKETS)))
+"""Finds a header by name. An address would be no name, since XLA's code can outlive the process."""
+_pinned: dict[tuple[int, bytes], Binding] = {}
 """XLA never says when it is done with a kernel, so each header and its code stay loaded."""
 
 
@@ -47,18 +56,24 @@ def call_kernel(*operands: Any, program: Program, platform: str) -> Sequence[Any
     inputs = [layouts.dense(dtypes.parse(operand.dtype), operand.shape) for operand in operands]
     results = [layouts.dense(program.nodes[n].dtype, dimensions.shape(n)) for n in program.results]
     binding = bind(Problem(program, dimensions, inputs + results), options)
-    header = make_header(binding, len(results), ())
-    if header not in _pinned:
-        _pinned[header] = support.permanent(header), binding
+    name = _publish(binding, len(results), to_text(program), inputs, platform)
     shapes = [jax.ShapeDtypeStruct(layout.shape, layout.dtype.numpy) for layout in results]
     shapes.append(jax.ShapeDtypeStruct((binding.scratch_bytes + CACHE_LINE,), np.uint8))
     # An operand that is there only for its shape, or is in the code, need not be computed or uploaded.
     touched = binding.executable.requirements.touched
     needed = [operand if n in touched else jnp.zeros(()) for n, operand in enumerate(operands)]
-    found: Sequence[Any] = jax.ffi.ffi_call(TARGET, shapes)(
-        *needed, header=np.int64(_pinned[header][0])
-    )
+    found: Sequence[Any] = jax.ffi.ffi_call(TARGET, shapes)(*needed, kernel=np.int64(name))
     return found[:-1]
+
+
+def _publish(binding: Binding, results: int, *call: object) -> int:
+    described = *call, binding.scratch_bytes, binding.executable.requirements.touched
+    name, header = int(disk.make_key(*described)[:15], 16), make_header(binding, results, ())
+    with jit.lock:
+        if (name, header) not in _pinned:
+            _pinned[name, header], bucket = binding, name % _BUCKETS
+            _table[bucket] = support.permanent(support.words(_table[bucket], name) + header)
+    return name
 
 
 def _device() -> Device:
@@ -79,9 +94,11 @@ def handler(platform: str) -> int:
         "bad_index": b"einfuse: an index is out of range",
         "earlier_index": b"einfuse: an index was out of range in an earlier call on the GPU",
         "no_launch": b"einfuse: the CUDA driver or cuBLAS refused a launch",
+        "unknown": b"einfuse: this code was compiled by another process; trace the function here too",
         "no_memory": b"einfuse: out of memory",
     }
     provided = {name: support.permanent(text) for name, text in messages.items()}
+    provided["table"] = ctypes.addressof(_table)
     provided |= {} if platform == "cpu" else {"fault": _device().fault}
     address = support.load_routines(module, provided).address("handle")
     name = "cpu" if platform == "cpu" else "CUDA"
@@ -116,6 +133,14 @@ def _emit_call(b: Builder, *, on_gpu: bool) -> None:
                 (request + WORD * n).store(value)
             b.give(b.call(field(field(frame, _API), _API_ERROR_CREATE), POINTER, request))
 
+    attribute = field(field(frame, _ATTRIBUTES + _ATTRIBUTE_ITEMS), 0)
+    name = field(attribute, _SCALAR_VALUE).load(I64)
+    entry = Variable(address_of(b, "table") + WORD * (name % _BUCKETS))
+    with b.repeat([entry]) as again:
+        entry.value = field(entry.value, _NEXT)
+        fail_if(entry.value.equals(0), "unknown", _NOT_PREPARED)
+        again.value = field(entry.value, _NAME, I64).differs(name)
+
     watch: Sequence[Index] = (0, b.symbol("ignore"), 0)
     if on_gpu:
         # XLA has made its context current.
@@ -131,10 +156,8 @@ def _emit_call(b: Builder, *, on_gpu: bool) -> None:
             (into + n * WORD).store(
                 field(field(field(frame, start + _LIST_ITEMS), n), _BUFFER_DATA)
             )
-    scratch = field(pointers, inputs + outputs - 1)
-    scratch += -scratch.cast("ptrtoint", I64) & (CACHE_LINE - 1)
-    attribute = field(field(frame, _ATTRIBUTES + _ATTRIBUTE_ITEMS), 0)
-    status = call_entry(field(attribute, _SCALAR_VALUE).load(POINTER), pointers, scratch, watch)
+    scratch = field(pointers, inputs + outputs - 1).aligned(CACHE_LINE)
+    status = call_entry(entry.value + WORD * _HEADER, pointers, scratch, watch)
     external(b, "free", VOID, pointers)
     if on_gpu:
         with b.when(status.equals(BAD_INDEX)):

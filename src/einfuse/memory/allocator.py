@@ -79,8 +79,7 @@ def _inner(b: Builder, function: int, *arguments: Index) -> Value:
 def _give_aligned(b: Builder, block: Value, size: Value) -> None:
     with b.when(block.equals(0)):
         b.give(block)
-    start = block + 2 * WORD
-    start += -start.cast("ptrtoint", I64) & (CACHE_LINE - 1)
+    start = (block + 2 * WORD).aligned(CACHE_LINE)
     (start + WORD * _BLOCK).store(block)
     (start + WORD * _SIZE).store(size)
     b.give(start)

@@ -13,7 +13,7 @@ from einfuse import dtypes
 from einfuse.dtypes import DType
 from einfuse.errors import CopyError, ElementError, ExchangeError
 from einfuse.memory import layouts
-from einfuse.memory.devices import CPU, from_dlpack_device
+from einfuse.memory.devices import CPU, from_dlpack_device, to_dlpack_device
 from einfuse.memory.storage import Release, Storage
 from einfuse.memory.streams import Stream
 from einfuse.memory.view import RawView, checked_size
@@ -70,6 +70,15 @@ def borrow(producer: Any, copy: bool | None) -> RawView:
     return (
         _ask(producer, copy) if hasattr(producer, "__dlpack__") else _borrow_through_table(producer)
     )
+
+
+def reachable(producer: Any, copy: bool | None) -> Any:
+    """The producer, or if einfuse cannot use its kind of device, a capsule for the host."""
+    try:
+        from_dlpack_device(*producer.__dlpack_device__())
+    except ExchangeError:
+        return producer.__dlpack__(max_version=VERSION, dl_device=to_dlpack_device(CPU), copy=copy)
+    return producer
 
 
 def _ask(producer: Any, copy: bool | None) -> RawView:

@@ -54,14 +54,18 @@ class TorchStorage(Storage):
 
     def base(self) -> int:
         alias = self.owner
-        needed = int(alias.storage_offset()) * alias.element_size() + self.reach
-        if self.reach and alias.untyped_storage().nbytes() < needed:
+        if self.reach and not is_within_storage(alias, self.reach):
             raise ExchangeError("torch has freed or shrunk the memory that this tensor borrowed")
         return alias.data_ptr()
 
     @property
     def witness(self) -> torch.Tensor | None:
         return None if self.owner.is_inference() else self.owner
+
+    @property
+    def sees_writes(self) -> bool:
+        # One that cannot be resized is shared with someone else, such as NumPy.
+        return super().sees_writes and bool(self.owner.untyped_storage().resizable())
 
     def outlives_work(self) -> bool:
         assert isinstance(self.stream, TorchStream)
@@ -73,6 +77,15 @@ class TorchStorage(Storage):
         # Lending to NumPy is how torch marks a storage as one that cannot be resized.
         if self.device == CPU and (storage := self.owner.untyped_storage()).resizable():
             torch.empty(0, dtype=torch.uint8, device=CPU).set_(storage).numpy()
+
+
+def reach_of(tensor: torch.Tensor) -> int:
+    return _describe(tensor.dtype, tensor.shape, tensor.stride())[-1]
+
+
+def is_within_storage(tensor: torch.Tensor, reach: int) -> bool:
+    start: int = tensor.storage_offset() * tensor.element_size()  # type: ignore[assignment]
+    return start + reach <= tensor.untyped_storage().nbytes()
 
 
 def borrow(tensor: torch.Tensor, copy: bool | None) -> RawView:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce, singledispatch
+from itertools import product
 from operator import add
 
 from einfuse.program import graph
@@ -175,15 +176,40 @@ def _(node: graph.Scatter, gradient: Term, result: Term, operands: Sequence[Term
 @_rule.register
 def _(node: graph.Invert, gradient: Term, result: Term, operands: Sequence[Term]) -> Rule:
     g, batch = result.graph, result.labels[:-2]
-    inverse, determinant = (term.conj() for term in read_inversion(result, node.size))
     by_inverse, by_determinant = read_inversion(gradient, node.size)
     i, j, k, m = range(len(batch), len(batch) + 4)
+    pieces = gradient.node.windows if isinstance(gradient.node, graph.Assemble) else ()
+    if node.size <= 3 and pieces and all(window[-1] == 2 * node.size for window in pieces):
+        # Only the determinant is used, and this form holds for singular matrices too.
+        factors, both = [by_determinant, _cofactors(operands[0].conj(), node.size)], (*batch, i, j)
+        return lambda _: g.contract(node.dtype, factors, [batch, both], both)
+    inverse, determinant = (term.conj() for term in read_inversion(result, node.size))
     terms = [(*batch, k, i), (*batch, k, m), (*batch, j, m)]
     first = g.contract(node.dtype, [inverse, by_inverse, inverse], terms, (*batch, i, j))
     second = g.contract(
         node.dtype, [by_determinant * determinant, inverse], [batch, (*batch, j, i)], (*batch, i, j)
     )
     return lambda _: second - first
+
+
+def _cofactors(matrices: Term, size: int) -> Term:
+    g, batch = matrices.graph, (EVERYTHING,) * (matrices.rank - 2)
+
+    def cofactor(row: int, column: int) -> Term:
+        def beyond(down: int, across: int) -> Term:
+            return matrices.sliced((*batch, (row + down) % size, (column + across) % size))
+
+        if size == 3:
+            return beyond(1, 1) * beyond(2, 2) - beyond(1, 2) * beyond(2, 1)
+        if size == 2:
+            return beyond(1, 1) if row == column else -beyond(1, 1)
+        return g.full(1, matrices.dtype, matrices.shape[:-2])
+
+    pieces: list[tuple[Term, Window, bool]] = [
+        (cofactor(row, column), (*batch, row, column), False)
+        for row, column in product(range(size), repeat=2)
+    ]
+    return g.assemble(matrices.dtype, matrices.shape, pieces)
 
 
 def read_inversion(table: Term, size: int) -> tuple[Term, Term]:

@@ -47,7 +47,7 @@ CALLER_NAP_MICROSECONDS = 50
 _CPU_SET_BYTES = 128
 
 # Byte offsets. Words that different threads write lie on different cache lines.
-_DISPATCH, _BUSY, _NAP_LOCK = 0, 8, 16
+_BUSY, _NAP_LOCK = 8, 16
 _TICKET, _STAGE, _CONTEXT, _TASKS, _FLOAT_MODE = 128, 136, 144, 152, 160
 _UNFINISHED = 256
 _WORKERS, _WORKER_BYTES = 384, 128

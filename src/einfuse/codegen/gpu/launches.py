@@ -14,7 +14,6 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from einfuse.codegen.builder import F32, F64, I32, I64, POINTER, VOID, Builder, Index, Module, Value
-from einfuse.codegen.casts import held_as
 from einfuse.codegen.elementary import LIBRARY_PREFIX
 from einfuse.codegen.gpu.frames import CONTEXT, FAULT, STREAM, DeviceFrame, HostFrame
 from einfuse.codegen.gpu.lookups import GatherThreads, TallyThreads
@@ -129,8 +128,7 @@ class _Launches(Entry):
 
     def guard(self, guard: Guard) -> None:
         with self._kernel(1, 1) as frame:
-            address = Scope(frame, {}).address(guard.largest)
-            index = address.pointer.load(held_as(address.dtype)).cast("sext", I64)
+            index = Scope(frame, {}).address(guard.largest).load_index()
             with frame.b.when(index.compare(">=", limit := frame.size(guard.limit), unsigned=True)):
                 frame.report(index, limit)
 
@@ -146,7 +144,7 @@ class _Launches(Entry):
         for n, value in enumerate(frame.passed):
             (values + WORD * n).store(value)
             (addresses + WORD * n).store(values + WORD * n)
-        shape = [_int(b, n) for n in (blocks, 1, 1, threads, 1, 1, 0)]
+        shape = [b.c_int(n) for n in (blocks, 1, 1, threads, 1, 1, 0)]
         handle, nothing = (self.kernels + WORD * number).load(POINTER), b.constant(POINTER, 0)
         _call(b, "cuLaunchKernel", handle, *shape, self.frame.queued(STREAM), addresses, nothing)
 
@@ -174,7 +172,7 @@ class _Launches(Entry):
         result, left, right = (
             (
                 scope.address(view).pointer,
-                _int(b, _CUDA_TYPES[view.dtype.name]),
+                b.c_int(_CUDA_TYPES[view.dtype.name]),
                 frame.size(matrices.column_stride) // view.dtype.size,
                 frame.size(matrices.batch_stride) // view.dtype.size,
             )
@@ -186,23 +184,19 @@ class _Launches(Entry):
         is_single = views[1].dtype.real.size == 4
         compute = _COMPUTE_TF32 if self.gpu.tf32 and is_single else _COMPUTE_32F
 
-        spare, handle = scope.address(workspace).pointer, b.reserve(WORD)
-        spare += -spare.cast("ptrtoint", I64) & (_WORKSPACE_ALIGNMENT - 1)
+        spare = scope.address(workspace).pointer.aligned(_WORKSPACE_ALIGNMENT)
+        handle = b.reserve(WORD)
         room = expected(workspace.buffer.size) - _WORKSPACE_ALIGNMENT
         _call(b, "take_cublas", handle, frame.queued(STREAM), spare, room, errors=CUBLAS_ERRORS)
         status = b.call(
             LIBRARY_PREFIX + "cublasGemmStridedBatchedEx_64",
             I32,
             handle.load(POINTER),
-            *(_int(b, int(matrices.transposed)) for matrices in gemm.matrices[1:]),
+            *(b.c_int(int(matrices.transposed)) for matrices in gemm.matrices[1:]),
             *map(frame.size, (gemm.rows, gemm.columns, gemm.depth)),
             *(alpha, *left, *right, beta, *result),
             frame.size(gemm.batch),
-            _int(b, _COMPUTE_64F if is_double else compute),
-            _int(b, _DEFAULT_ALGORITHM),
+            b.c_int(_COMPUTE_64F if is_double else compute),
+            b.c_int(_DEFAULT_ALGORITHM),
         )
         _call(b, "return_cublas", status, errors=CUBLAS_ERRORS)
-
-
-def _int(b: Builder, value: Index) -> Value:
-    return b.word(value).cast("trunc", I32)

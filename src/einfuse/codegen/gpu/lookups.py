@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from math import inf, nan
 
 from einfuse.codegen.builder import F64, I1, I64, Index, Value
-from einfuse.codegen.casts import held_as
 from einfuse.codegen.elementary import power_of_two
 from einfuse.codegen.gpu.frames import DeviceFrame
 from einfuse.codegen.gpu.threads import Threads
@@ -34,7 +33,7 @@ class _Indexed(Threads):
         for point in points:
             if (key := self.key(point, _INDICES)) not in found:
                 address, _ = self.locate(tile, point, _INDICES)
-                index = address.pointer.load(held_as(address.dtype)).cast("sext", I64)
+                index = address.load_index()
                 is_good = index.compare("<", limit, unsigned=True)
                 all_good, culprit = all_good & is_good, b.select(is_good, culprit, index)
                 found[key] = is_good, b.select(is_good, index, 0) * stride
