@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from math import prod
 
 from einfuse.dtypes import DType
+from einfuse.lazy import cached_property
 from einfuse.planning.bodies import Body, Lookup, Sparse, Special, Tally, applications
 from einfuse.planning.plan import View
 from einfuse.planning.sizes import Size, expected

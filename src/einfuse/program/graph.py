@@ -7,10 +7,10 @@ node instead of a number, which does not make that node's values needed.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 from einfuse.dtypes import DType
+from einfuse.lazy import cached_property
 
 Label = int
 Labels = tuple[Label, ...]

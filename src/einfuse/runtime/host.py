@@ -13,6 +13,7 @@ import llvmlite.binding as llvm
 
 from einfuse.errors import ArgumentError, TargetError
 from einfuse.planning.target import GPUS, TARGETS, Gpu, Target
+from einfuse.runtime import jit
 
 _NEEDED_FEATURES = {
     "avx512": {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
@@ -24,7 +25,10 @@ _NEEDED_FEATURES = {
 @cache
 def runnable_targets() -> dict[str, Target]:
     """The targets that this processor can run, best first, with its own cache sizes."""
-    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    # A fork waits for our lock. Otherwise the child could find llvmlite's held for ever.
+    with jit.lock:
+        triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+        cpu = llvm.get_host_cpu_name()
     present = {name for name, enabled in features.items() if enabled}
     names = [name for name, needed in _NEEDED_FEATURES.items() if needed <= present]
     if triple.startswith(("aarch64", "arm64")):
@@ -33,7 +37,7 @@ def runnable_targets() -> dict[str, Target]:
         raise TargetError(f"einfuse runs on x86-64 and AArch64, and this machine is {triple}")
     targets = {name: _with_host_caches(replace(TARGETS[name], triple=triple)) for name in names}
     best = targets[names[0]]
-    targets[best.name] = replace(best, cpu=llvm.get_host_cpu_name(), features=features.flatten())
+    targets[best.name] = replace(best, cpu=cpu, features=features.flatten())
     return targets
 
 

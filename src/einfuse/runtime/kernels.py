@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from einfuse.codegen.elementary import LIBRARY_FUNCTIONS, LIBRARY_PREFIX
 from einfuse.codegen.gpu.launches import emit_launches
 from einfuse.codegen.kernel import ENTRY, emit_kernel
+from einfuse.lazy import cached_property
 from einfuse.planning.plan import Plan, Requirements
 from einfuse.planning.planner import make_plan
 from einfuse.planning.signature import Signature
