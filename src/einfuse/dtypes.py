@@ -124,7 +124,7 @@ def parse(spec: object, among: Mapping[str, DType] = BY_NAME) -> DType:
         return named(name, "dtype=", among)
     try:
         found = np.dtype(spec)  # type: ignore[call-overload]
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, SyntaxError):
         raise DTypeError(f"dtype={spec!r} is not a supported element type") from None
     if not found.isnative:
         raise DTypeError(f"dtype={spec!r} is not in this machine's byte order")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -25,6 +24,7 @@ from einfuse.functions.contractions import (
 )
 from einfuse.fused import Fused, Recording, record
 from einfuse.inspection import Inspection
+from einfuse.lazy import cached_property
 from einfuse.memory import layouts
 from einfuse.memory.borrow import borrow
 from einfuse.planning.gpu import GPU_SCHEDULES
