@@ -1,7 +1,7 @@
 """Seeded random contractions, so that speed can be measured on what nobody has tuned for."""
 
 import random
-from math import prod
+from math import log2, prod
 
 import numpy as np
 import opt_einsum
@@ -52,8 +52,10 @@ def _sizes(generator, subscripts, element, wanted):
     labels = sorted(set(filter(str.isalpha, subscripts)))
     short = {n: generator.randint(2, 9) for n in labels if generator.random() < 0.45}
     weights = {n: 2 ** generator.uniform(0, 3) for n in labels if n not in short}
+    # Powers of two are common, and are hard on caches.
+    settle = (lambda size: 2 ** round(log2(size))) if generator.random() < 0.3 else round
     for step in range(4, 80) if weights else ():
-        sizes = short | {label: round(weight * 1.2**step) for label, weight in weights.items()}
+        sizes = short | {label: settle(weight * 1.2**step) for label, weight in weights.items()}
         shapes = [[sizes[n] for n in term] for term in subscripts.replace("->", ",").split(",")]
         _, plan = opt_einsum.contract_path(subscripts, *shapes[:-1], shapes=True, optimize="dp")
         size = element * (sum(map(prod, shapes)) + float(plan.opt_cost) / (8 * FLOPS_PER_BYTE))

@@ -13,6 +13,7 @@ from einfuse.codegen.nest import NestEmitter
 from einfuse.codegen.numbers import Address, Number, Width
 from einfuse.codegen.scope import Count, Scope
 from einfuse.planning.plan import Nest, Transpose
+from einfuse.planning.target import CACHE_LINE
 
 NARROW_UNROLL = 4
 
@@ -44,18 +45,28 @@ class _Transposer:
         self.wide, self.narrow = transpose.axes[transpose.wide], transpose.axes[transpose.narrow]
         self.piece = self.target.piece(transpose.dtype)
         side = 1 - transpose.whole_side
+        # Rows a power of two apart evict each other, so a line must be used up while it is at hand.
+        self.strip = CACHE_LINE // transpose.views[side].dtype.size
         row_bytes = self.narrow.unroll * transpose.views[side].dtype.size
         self.is_dense = self.narrow.unroll < self.piece and self.wide.strides[side] == row_bytes
 
-    def emit(self, depth: int, addresses: Sequence[Address]) -> None:
-        axes = self.transpose.axes
-        if depth == len(axes):
+    def emit(self, depth: int, addresses: Sequence[Address], strip: Index | None = None) -> None:
+        """`strip` is where this pass starts on the narrow axis, which is left for the innermost loop."""
+        axes, b = self.transpose.axes, self.b
+        if depth == len(axes) and strip is not None:
+            length, step = self.scope.count(self.narrow).value, self.narrow.unroll
+            with b.loop(strip, b.minimum(strip + self.strip, length), step) as start:
+                self.square(self.scope.advance(addresses, self.narrow, b.minimum(start, length - step)))
+        elif depth == len(axes):
             self.square(addresses)
-            return
-        axis = axes[depth]
-        group = NARROW_UNROLL if depth == self.transpose.narrow == len(axes) - 1 else 1
-        for start in _starts(self.b, self.scope.count(axis), axis.unroll, group):
-            self.emit(depth + 1, self.scope.advance(addresses, axis, start))
+        elif depth == self.transpose.narrow < len(axes) - 1 and self.narrow.unroll == self.piece:
+            with b.loop(0, self.scope.count(self.narrow).value, self.strip) as start:
+                self.emit(depth + 1, addresses, start)
+        else:
+            axis = axes[depth]
+            group = NARROW_UNROLL if depth == self.transpose.narrow == len(axes) - 1 else 1
+            for start in _starts(b, self.scope.count(axis), axis.unroll, group):
+                self.emit(depth + 1, self.scope.advance(addresses, axis, start), strip)
 
     def square(self, addresses: Sequence[Address]) -> None:
         """Move one step of each axis."""

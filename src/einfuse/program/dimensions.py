@@ -51,7 +51,9 @@ def infer_dimensions(program: Program, inputs: Sequence[Shape]) -> Dimensions:
             details.append(
                 (index, tuple([_starts(window, shapes[index]) for window in node.windows]))
             )
-            fixed += [(index, a) for window in node.windows for a in _cut_axes(window)]
+            for piece, window in zip(node.operands, node.windows, strict=True):
+                fixed += [(index, a) for a in _cut_axes([e for e in window if e is not None])]
+                fixed += [(piece, a) for a in _cut_axes([e for e in window if type(e) is not int])]
         elif isinstance(node, graph.Reshape):
             details.append((index, reshape_runs(shapes[node.operands[0]], shapes[index])))
         elif isinstance(node, graph.Invert):
@@ -120,8 +122,8 @@ def _window_ties(window: Window, whole: int, part: int) -> Iterator[tuple[tuple[
         outer, inner = outer + (entry is not None), inner + (not isinstance(entry, int))
 
 
-def _cut_axes(window: Window) -> list[int]:
-    return [n for n, entry in enumerate(e for e in window if e is not None) if entry != EVERYTHING]
+def _cut_axes(entries: Sequence[object]) -> list[int]:
+    return [n for n, entry in enumerate(entries) if entry != EVERYTHING]
 
 
 def _starts(window: Window, shape: Shape) -> tuple[int, ...]:
