@@ -22,6 +22,8 @@ LOAD_CYCLES = 0.125
 """What a load costs even when there is a slot free for it."""
 COPY_SCALE = 1.4
 """How much longer copies take than their instructions alone would."""
+SCALAR_SCALE = 2
+"""The same for steps without vectors, whose loads mostly jump from line to line."""
 TILE_REUSE = 4
 """About how many times a register tile uses a value that it has loaded."""
 DRAIN_CYCLES = 1.5
@@ -42,7 +44,8 @@ def action_cycles(action: Action, blocks: Blocks, target: Target) -> float:
         return START_CYCLES + COPY_SCALE * volume(action.labels, blocks) * copy_rate(
             into, source, blocks, target
         )
-    return START_CYCLES + _step_cycles(action, blocks, target)
+    scale = SCALAR_SCALE if action.lanes == 1 and action.step.is_plain else 1
+    return START_CYCLES + scale * _step_cycles(action, blocks, target)
 
 
 def _step_cycles(action: Action, blocks: Blocks, target: Target) -> float:
