@@ -201,3 +201,9 @@ def test_mistakes(action, builtin, message):
     with pytest.raises(builtin, match=message) as raised:
         action()
     assert isinstance(raised.value, ef.EinfuseError)
+
+
+def test_joining_long_arrays_writes_each_element_once():
+    a, b = np.ones((2, 600, 700))
+    plan = ef.compile(lambda a, b: ef.concat([a, b]), a, b).explain()
+    assert f"{4 * a.nbytes:,} bytes read and written" in plan

@@ -204,7 +204,7 @@ class Tensor(Operators):
     @_traceable
     def __setitem__(self, key: Any, value: Any) -> None:
         window = indexing.read_window(key, self.ndim)
-        part, storage = self._view.sliced(window), self._view.storage
+        part, storage = self._view if key is ... else self._view.sliced(window), self._view.storage
         source = Tracked(borrow(value, dtype=self._view.dtype))
         origin = None
         if autograd.is_recording.get() and self._view.dtype.is_inexact:

@@ -56,7 +56,9 @@ class _Transposer:
         if depth == len(axes) and strip is not None:
             length, step = self.scope.count(self.narrow).value, self.narrow.unroll
             with b.loop(strip, b.minimum(strip + self.strip, length), step) as start:
-                self.square(self.scope.advance(addresses, self.narrow, b.minimum(start, length - step)))
+                self.square(
+                    self.scope.advance(addresses, self.narrow, b.minimum(start, length - step))
+                )
         elif depth == len(axes):
             self.square(addresses)
         elif depth == self.transpose.narrow < len(axes) - 1 and self.narrow.unroll == self.piece:

@@ -16,6 +16,7 @@ from einfuse.program import graph
 from einfuse.program.graph import Input, Pattern, Program
 
 MAX_NON_ZEROS, MAX_SPARSE_ELEMENTS = 1 << 18, 1 << 24
+FITS_ANY_TYPE = 127
 _NUMBER_TYPES = {
     bool: dtypes.BOOL,
     int: dtypes.SIGNED[8],

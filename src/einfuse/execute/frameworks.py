@@ -59,6 +59,9 @@ class Framework:
     def promotion(self) -> dtypes.Promotion:
         return dtypes.NUMPY
 
+    def shortcut(self, site: Site, operands: Sequence[Any]) -> Any:
+        """Repeat a call whose operands are all of its own plain kind. Gives None if it cannot."""
+
     def intercept(self, site: Site, operands: Sequence[Any], out: Any) -> Any:
         """Make a call that has to be recorded and not just run. Gives None for any other."""
 
@@ -189,7 +192,8 @@ class RawViews(Framework):
         return array.storage.device
 
     def finisher(self, result: Layout) -> Callable[[Any], RawView]:
-        return lambda array: array if type(array) is RawView else host.adopt(array)
+        adopt = host.adopter(result)
+        return lambda array: array if type(array) is RawView else adopt(array)
 
 
 def as_array(view: RawView) -> Any:

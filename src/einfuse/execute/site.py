@@ -79,12 +79,15 @@ class Site:
             raise ArgumentError(f"there are {len(operands)} operands; the limit is {MAX_NODES}")
         if trace := active_trace.get():
             return trace.intercept(self, operands, out)
+        if out is None and operands:
+            if (result := framework_of(operands[0]).shortcut(self, operands)) is not None:
+                return result
         kinds = [framework_of(operand) for operand in (*operands, out)]
         framework = common_framework(kinds)
         if (result := framework.intercept(self, operands, out)) is not None:
             return result
         call = read_operands(framework, operands, out, kinds)
-        if int in map(type, operands):
+        if any([type(x) is int and not 0 <= x <= constants.FITS_ANY_TYPE for x in operands]):
             constants.check_integers(self._program_for(call), operands)
         result = self.execute(call)
         if out is None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
+from time import monotonic
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, find_top_trace
 from jax.interpreters import ad, batching, mlir
 
 from einfuse import dtypes
@@ -26,11 +27,18 @@ from einfuse.memory.view import RawView
 from einfuse.planning.signature import Layout
 from einfuse.program.batching import batched_program
 from einfuse.program.derivative import backward_program, tangent_program
-from einfuse.program.graph import Input, Program
+from einfuse.program.graph import Gather, Input, Program, Scatter
 from einfuse.program.shapes import infer_shapes
 from einfuse.tensor import Tensor
 
 _ALIGNMENT = 16
+SHORT_SECONDS, HABIT_CALLS, MAX_HABITS = 1e-3, 200, 1024
+"""A short call that has been made so often repays being compiled by XLA."""
+
+_habits: dict[object, int | Callable[..., Any]] = {}
+"""For a site and the types of its operands, how often it has been called, and then its jitted form."""
+with jax.core.eval_context():
+    _EAGER = find_top_trace(())
 
 
 class JaxPromotion(dtypes.Promotion):
@@ -56,6 +64,14 @@ class Jax(Framework):
         # Programs are remembered by promotion, and 64-bit mode is part of it.
         return self._promotions[bool(jax.config.read("jax_enable_x64"))]
 
+    def shortcut(self, site: Site, operands: Sequence[Any]) -> Any:
+        """Reading and making JAX's arrays takes ten times as long as JAX's own dispatch of a call."""
+        for x in operands:
+            if type(x) is not _concrete_type() or x.is_deleted():
+                return None
+        jitted = _habits.get((site, *[x.aval for x in operands]))
+        return jitted(*operands) if callable(jitted) and find_top_trace(()) is _EAGER else None
+
     def intercept(self, site: Site, operands: Sequence[Any], out: Any) -> Any:
         if out is not None:
             return None
@@ -65,10 +81,12 @@ class Jax(Framework):
             for n, x in enumerate(operands)
         ]
         values = list(map(_for_tracing, values)) if is_traced else values
-        program = site.recorded_program(self.promotion, operands, values, None)
+        program, start = site.recorded_program(self.promotion, operands, values, None), monotonic()
         results = (
             _bind(*values, program=program) if is_traced else _run_now(*values, program=program)
         )
+        if not is_traced and monotonic() - start < SHORT_SECONDS:
+            _note_habit(site, operands, program)
         return results[0] if len(results) == 1 else tuple(results)
 
     def describe(self, operand: Any, subject: str) -> Input:
@@ -94,6 +112,23 @@ class Jax(Framework):
     def finisher(self, result: Layout) -> Callable[[Any], Any]:
         _require_representable(result.dtype)
         return _adopt
+
+
+def _note_habit(site: Site, operands: Sequence[Any], program: Program) -> None:
+    # XLA would report a bad index late, and in its own words.
+    looks_up = any(isinstance(node, Gather | Scatter) for node in program.nodes)
+    if looks_up or any(type(x) is not _concrete_type() for x in operands):
+        return
+    if len(_habits) >= MAX_HABITS:
+        _habits.clear()
+    key = site, *[x.aval for x in operands]
+    if isinstance(count := _habits.get(key, 0), int):
+        _habits[key] = count + 1 if count < HABIT_CALLS else jax.jit(lambda *xs: site.run(xs, None))
+
+
+@cache
+def _concrete_type() -> Any:
+    return type(_adopt(np.zeros(1, bool)))
 
 
 def _adopt(array: Any) -> Any:

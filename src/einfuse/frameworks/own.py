@@ -9,6 +9,7 @@ from einfuse import autograd, dtypes
 from einfuse.autograd import Tracked
 from einfuse.execute import constants
 from einfuse.execute.frameworks import FOREIGN_RANK, Exporters, as_array, framework_of, stamp_of
+from einfuse.execute.launcher import launcher
 from einfuse.execute.site import COPY, Site, check_out_shape
 from einfuse.memory import host
 from einfuse.memory.borrow import borrow
@@ -17,10 +18,20 @@ from einfuse.planning.signature import Layout
 from einfuse.program.graph import Input
 from einfuse.tensor import Tensor
 
+_new = object.__new__
+
 
 class Own(Exporters):
     name = "einfuse"
     rank = FOREIGN_RANK + 1
+
+    def shortcut(self, site: Site, operands: Sequence[Any]) -> Any:
+        arrays = []
+        for x in operands:
+            if type(x) is not Tensor or x._origin or x._view.storage.recorded:
+                return None
+            arrays.append(x._array)
+        return launcher().launch(site.token(self), tuple(arrays), None)
 
     def intercept(self, site: Site, operands: Sequence[Any], out: Any) -> Any:
         tensors = [x for x in (*operands, out) if isinstance(x, Tensor)]
@@ -58,13 +69,14 @@ class Own(Exporters):
         out._view.storage.note_write()
 
     def finisher(self, result: Layout) -> Callable[[Any], Tensor]:
-        return _adopt
+        adopt = host.adopter(result)
 
+        def finish(array: Any) -> Tensor:
+            tensor = _new(Tensor)
+            tensor._view, tensor._array = array if type(array) is RawView else adopt(array), array
+            return tensor
 
-def _adopt(array: Any) -> Tensor:
-    tensor = Tensor._over(array if type(array) is RawView else host.adopt(array))
-    tensor._array = array
-    return tensor
+        return finish
 
 
 def _track(operand: Any, subject: str, out: Any) -> Tracked:

@@ -28,10 +28,10 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Any:
     arrays = _some(arrays)
     if axis is None:
         arrays, axis = tuple(formulas.reshape((-1,))((x,)) for x in arrays), 0
-    sizes = [
-        operator.index(shape[read_axes(axis, len(shape))[0]]) for shape in map(shape_of, arrays)
-    ]
-    return formulas.concat(operator.index(axis), tuple(sizes))(arrays)
+    shapes = list(map(shape_of, arrays))
+    (axis,) = read_axes([axis], min(map(len, shapes)))
+    sizes = [operator.index(shape[axis]) for shape in shapes]
+    return formulas.concat(axis, tuple(sizes))(arrays)
 
 
 @opaque

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from numbers import Number
 from types import SimpleNamespace
@@ -80,6 +81,12 @@ def adopt(array: NDArray[Any]) -> RawView:
     view = borrow_array(array, None)
     view.storage.claim()
     return view
+
+
+def adopter(layout: Layout) -> Callable[[NDArray[Any]], RawView]:
+    """A quicker `adopt`, for arrays that we have allocated with this layout."""
+    address, size, rest = ndarray.routines().address, layouts.span(layout)[1], (0, *layout, False)
+    return lambda array: _new_view(RawView, (Storage(address(array), -size, array), *rest))
 
 
 def refuse_masked(array: object, subject: str) -> None:

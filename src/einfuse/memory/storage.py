@@ -43,6 +43,7 @@ class Storage:
         device: str = CPU,
         stream: Stream | None = None,
     ) -> None:
+        """A negative size claims the memory."""
         self.address, self.owner, self.device = address, owner, device
         self.stream = stream
         """On a GPU, its home stream, if that is not the legacy one."""

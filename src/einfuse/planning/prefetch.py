@@ -37,14 +37,16 @@ def plan_prefetches(
     operations = [operation for level in levels for operation in level.before + level.after]
     skipped = {op.views[0] for op in operations if isinstance(op, Nest) and op.bypasses_caches}
     skipped |= {op.views[not op.body.scatters] for op in nests if isinstance(op.body, Lookup)}
-    streams = []
+    streams, written = [], {operation.views[0] for operation in operations}
     for view in dict.fromkeys(view for operation in operations for view in operation.views):
         depth = max(
             (n + 1 for n, loop in enumerate(loops) if loop.label in view.strides), default=0
         )
         whole = space.volume(view.strides) * view.dtype.size
         block = prod([blocks[label] for label in view.strides]) * view.dtype.size
-        fits = target.l2_bytes / 2 < whole and block <= target.l2_bytes * L2_SHARE
+        # A smaller result is likely to be in some core's cache, and asking would only make it shared.
+        least = (target.l3_bytes if view in written else target.l2_bytes) / 2
+        fits = least < whole and block <= target.l2_bytes * L2_SHARE
         if depth and fits and view.buffer.space != "local" and view not in skipped:
             passes = prod([ceil_div(space.sizes[loop.label], loop.block) for loop in loops[depth:]])
             streams.append((view, depth, passes, block / passes))

@@ -6,6 +6,7 @@ import operator
 import reprlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -87,10 +88,18 @@ def parse_interleaved(arguments: Sequence[Any]) -> tuple[Subscripts, tuple[Any, 
             "einsum takes subscripts and then operands, or each operand and then its list of labels"
         )
     _check_count(len(arguments) // 2)
-    terms = [_read_sublist(sublist) for sublist in arguments[1::2]]
-    output = _read_sublist(arguments[-1]) if len(arguments) % 2 else None
-    names = sorted({name for term in terms for name in term} - {ELLIPSIS}, key=int)
-    return _complete(terms, output, names), tuple(arguments[: 2 * len(terms) : 2])
+    count = len(arguments) // 2
+    sublists = *arguments[1::2], *arguments[2 * count :]
+    return _from_sublists(tuple(map(_read_sublist, sublists)), count), tuple(
+        arguments[: 2 * count : 2]
+    )
+
+
+@lru_cache(maxsize=1024)
+def _from_sublists(sublists: tuple[tuple[Any, ...], ...], count: int) -> Subscripts:
+    terms = list(map(_name_labels, sublists))
+    names = sorted({name for term in terms[:count] for name in term} - {ELLIPSIS}, key=int)
+    return _complete(terms[:count], terms[count] if terms[count:] else None, names)
 
 
 _MISPLACED = {
@@ -107,22 +116,25 @@ def _is_label(character: str) -> bool:
     return character.isalpha() or character >= "À"
 
 
-def _read_sublist(sublist: Iterable[Any]) -> list[str]:
+def _read_sublist(sublist: Iterable[Any]) -> tuple[Any, ...]:
     try:
         # Room for an ellipsis, and for one too many. The list may be an endless iterator.
         given = islice(sublist, MAX_RANK + 2)
-        labels = [label if label is ... else operator.index(label) for label in given]
+        return tuple([label if label is ... else operator.index(label) for label in given])
     except TypeError:
         raise OperandError(
             "the first argument is not a string, so each operand must be followed by a list of "
             f"integers and Ellipsis, not {reprlib.repr(sublist)}"
         ) from None
+
+
+def _name_labels(labels: tuple[Any, ...]) -> list[str]:
     if len(labels) > MAX_RANK + (... in labels):
         raise NotationError(f"a list has too many labels; the limit is {MAX_RANK}")
     if any(label is not ... and abs(label) > MAX_LABEL for label in labels):
         raise NotationError(f"a label is too large; the limit is {MAX_LABEL}")
     if any(label is not ... and label < 0 for label in labels):
-        raise NotationError(f"labels cannot be negative, as in {reprlib.repr(sublist)}")
+        raise NotationError(f"labels cannot be negative, as in {reprlib.repr(list(labels))}")
     return [ELLIPSIS if label is ... else str(label) for label in labels]
 
 
