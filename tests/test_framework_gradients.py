@@ -240,10 +240,10 @@ def test_a_jax_executable_from_another_process(tmp_path):
     assert run_python(start + code).split() == ["True", "4.0"]
 
 
-def test_an_eager_jax_call_that_has_become_a_habit_stays_eager():
+def test_an_eager_jax_call_that_has_become_a_habit():
     x = jax.numpy.arange(3.0)
     assert {float(ef.sum(x)) for _ in range(400)} == {3}
-    assert jax.jit(lambda y: y * float(ef.sum(x)))(2.0) == 6
+    assert jax.jit(lambda y: y * ef.sum(x))(2.0) == 6
     x.delete()
     with pytest.raises(ef.OperandError, match="deleted"):
         ef.sum(x)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive, find_top_trace
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from einfuse import dtypes
@@ -37,8 +37,6 @@ SHORT_SECONDS, HABIT_CALLS, MAX_HABITS = 1e-3, 200, 1024
 
 _habits: dict[object, int | Callable[..., Any]] = {}
 """For a site and the types of its operands, how often it has been called, and then its jitted form."""
-with jax.core.eval_context():
-    _EAGER = find_top_trace(())
 
 
 class JaxPromotion(dtypes.Promotion):
@@ -70,7 +68,7 @@ class Jax(Framework):
             if type(x) is not _concrete_type() or x.is_deleted():
                 return None
         jitted = _habits.get((site, *[x.aval for x in operands]))
-        return jitted(*operands) if callable(jitted) and find_top_trace(()) is _EAGER else None
+        return jitted(*operands) if callable(jitted) else None
 
     def intercept(self, site: Site, operands: Sequence[Any], out: Any) -> Any:
         if out is not None:
@@ -128,7 +126,8 @@ def _note_habit(site: Site, operands: Sequence[Any], program: Program) -> None:
 
 @cache
 def _concrete_type() -> Any:
-    return type(_adopt(np.zeros(1, bool)))
+    with jax.core.eval_context():
+        return type(_adopt(np.zeros(1, bool)))
 
 
 def _adopt(array: Any) -> Any:

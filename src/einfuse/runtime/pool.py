@@ -129,8 +129,9 @@ class Pool:
                 start = python_function(
                     "PyThread_start_new_thread", ctypes.c_long, pointer, pointer
                 )
-                if start(self._code.address("worker"), record) == -1:
+                if (thread := start(self._code.address("worker"), record)) == -1:
                     return
+                ctypes.memmove(record + _THREAD, words(thread), WORD)
                 self.threads += 1
 
 
@@ -219,9 +220,9 @@ def _emit_dispatch(module: Module) -> None:
         _publish(pool, stage, context, tasks, threads)
         with b.loop(1, b.minimum(threads, tasks)) as number:
             worker = pool + _WORKERS + number * _WORKER_BYTES
+            _keep_off_this_cpu(worker)
             with b.when(_read(worker + _ASLEEP).differs(0)):
                 with b.when(_update(worker + _ASLEEP, "xchg", 0).differs(0)):
-                    _keep_off_this_cpu(worker)
                     external(b, "PyThread_release_lock", VOID, (worker + _LOCK).load(POINTER))
         _work(pool, 0)
         _wait(pool, (pool + _NAP_LOCK).load(POINTER), watch)
@@ -229,19 +230,20 @@ def _emit_dispatch(module: Module) -> None:
 
 
 def _keep_off_this_cpu(worker: Value) -> None:
-    """While another library's threads spin on every other core, Linux would wake it on the caller's."""
+    """While another library's threads spin on every other core, Linux would run it on the caller's."""
     if not hasattr(os, "sched_setaffinity"):
         return
     b = worker.b
     cpu, allowed = external(b, "sched_getcpu", I32).cast("zext", I64), b.reserve(_CPU_SET_BYTES)
-    with b.when(cpu.differs((worker + _AVOIDED_CPU).load(I64)) & (cpu < 8 * _CPU_SET_BYTES)):
+    thread, avoided = ((worker + offset).load(I64) for offset in (_THREAD, _AVOIDED_CPU))
+    with b.when(thread.differs(0) & cpu.differs(avoided) & (cpu < 8 * _CPU_SET_BYTES)):
         (worker + _AVOIDED_CPU).store(cpu)
         cpus = _CPU_SET_BYTES, allowed
         with b.when(external(b, "sched_getaffinity", I32, c_int(b, 0), *cpus).equals(0)):
             word = allowed + WORD * (cpu >> 6)
             word.store(word.load(I64) & ~(b.word(1) << (cpu & 63)))
             # It refuses an empty set, and then nothing changes.
-            external(b, "pthread_setaffinity_np", I32, (worker + _THREAD).load(I64), *cpus)
+            external(b, "pthread_setaffinity_np", I32, thread, *cpus)
 
 
 def _publish(job: Value, stage: Value, context: Value, tasks: Value, threads: Value) -> None:
@@ -317,7 +319,6 @@ def _emit_worker(module: Module) -> None:
     with module.function("worker", VOID, [POINTER]) as b:
         (worker,) = b.arguments
         number = (worker + _NUMBER).load(I64)
-        (worker + _THREAD).store(external(b, "PyThread_get_thread_ident", I64))
         pool = worker + (-_WORKERS - number * _WORKER_BYTES)
         with b.repeat():
             idle = Variable(b.word(0))
