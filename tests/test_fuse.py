@@ -180,3 +180,16 @@ def test_a_frozen_function_is_traced_again_where_it_would_be_wrong():
     assert_array_equal(frozen(x, x, 4.0), [2, 2])
     assert_array_equal(frozen(np.ones(2), np.ones(2), 1.0), [1])
     assert frozen(x.astype(np.float32), x.astype(np.float32), 1.0).dtype == np.float32
+
+
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_a_change_to_one_element_of_a_large_array_is_caught(is_argument):
+    values = np.ones(5000)
+
+    def body(x):
+        total = ef.sum(x * values)
+        values[1] += 1
+        return total
+
+    with pytest.raises(ef.TracingError, match="changed an array"):
+        ef.fuse(body)(values if is_argument else np.ones(1))

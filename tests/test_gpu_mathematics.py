@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from einfuse.codegen.builder import F64, I64, POINTER, VOID, Module
-from einfuse.codegen.elementary import LIBRARY_FUNCTIONS, LIBRARY_PREFIX, library
+from einfuse.codegen.builder import F64, I64, IMPORT_PREFIX, POINTER, VOID, Module
+from einfuse.codegen.elementary import LIBRARY_FUNCTIONS, library
 from einfuse.codegen.gpu.mathematics import define_library
 from einfuse.planning.target import TARGETS, Target
 from einfuse.runtime import jit
@@ -39,7 +39,9 @@ def module_calling(*names):
             rows, size = b.arguments
             with b.loop(0, size, 8 * ARITIES[name]) as row:
                 cells = [rows + row + 8 * n for n in range(ARITIES[name])]
-                results = library(name, [cell.load(F64) for cell in cells])
+                results = library(
+                    name, [cell.load(F64) for cell in cells], is_complex=name in (*COMPLEX, "cpow")
+                )
                 for cell, result in zip(cells, results, strict=False):
                     cell.store(result)
     define_library(module)
@@ -153,7 +155,7 @@ def test_defines_only_what_is_called():
     assert str(module_calling()) == ""
     for name, needed in (("pow", {"pow"}), ("cpow", {"cpow", "sin", "cos"})):
         ir = str(module_calling(name))
-        assert {n for n in LIBRARY_FUNCTIONS if f"@{LIBRARY_PREFIX}{n}(" in ir} == needed
+        assert {n for n in LIBRARY_FUNCTIONS if f"@{IMPORT_PREFIX}{n}(" in ir} == needed
 
 
 def test_compiles_to_ptx_that_needs_nothing_else(tmp_path):

@@ -8,8 +8,8 @@ from einfuse import dtypes
 from einfuse.errors import ArgumentError, DeviceError
 from einfuse.execute import binding, launcher
 from einfuse.memory import layouts
-from einfuse.memory.device import allocate_shared
 from einfuse.memory.devices import CPU, device_index, parse_device
+from einfuse.memory.gpu import allocate_shared
 from einfuse.program.indexing import read_shape
 from einfuse.runtime.cuda import driver, reaper
 from einfuse.runtime.cuda.device import get_device, started_devices

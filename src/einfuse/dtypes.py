@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 
-from einfuse.errors import DTypeError
+from einfuse.errors import DTypeError, ElementError
 
 
 class DType(NamedTuple):
@@ -100,6 +100,13 @@ FLOAT8 = tuple(
 )
 """In DLPack's order. These can be borrowed, viewed, copied and lent, but not computed with."""
 STORABLE = BY_NAME | {dtype.name: dtype for dtype in FLOAT8}
+
+
+def storable(name: str) -> DType:
+    """The type of some memory that is to be borrowed."""
+    if name not in STORABLE:
+        raise ElementError(f"the data has type {name}; the types are {', '.join(STORABLE)}")
+    return STORABLE[name]
 
 
 def named(name: str, subject: str, among: Mapping[str, DType] = BY_NAME) -> DType:

@@ -8,8 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial, update_wrapper
 from operator import attrgetter
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
@@ -34,6 +35,9 @@ from einfuse.tracing.nesting import is_array, leaves, map_leaves
 from einfuse.tracing.tape import Entry, tape_program
 from einfuse.tracing.trace import Trace, check_writable
 from einfuse.tracing.tracer import Tracer
+
+_vetted: WeakSet[CodeType] = WeakSet()
+"""Bodies that have run once without changing an array that they had used."""
 
 
 @dataclass(frozen=True)
@@ -73,14 +77,14 @@ class Recording:
 
 
 def record(
-    body: Callable[..., Any], args: Any, kwargs: Any, *, apart: bool = False
+    body: Callable[..., Any], args: Any, kwargs: Any, *, apart: bool = False, closely: bool = False
 ) -> tuple[Recording, tuple[Any, ...]]:
     """Trace a call. Also gives its operands: the array arguments, then all that it captured.
 
     An array that is passed twice is one operand, unless `apart`.
     """
     arrays = [leaf for leaf in leaves((args, kwargs)) if is_array(leaf)]
-    trace = Trace(common_framework(list(map(framework_of, arrays))))
+    trace = Trace(common_framework(list(map(framework_of, arrays))), closely)
     token = active_trace.set(trace)
     try:
         args, kwargs = map_leaves(
@@ -139,7 +143,12 @@ class Fused:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or active_trace.get():
             return self.body(*args, **kwargs)
-        recording, operands = record(self.body, args, kwargs)
+        code = getattr(self.body, "__code__", None)
+        recording, operands = record(
+            self.body, args, kwargs, closely=bool(code) and code not in _vetted
+        )
+        if code:
+            _vetted.add(code)
         return recording.run(operands)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

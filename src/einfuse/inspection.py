@@ -8,7 +8,7 @@ from einfuse.codegen.gpu.launches import emit_launches
 from einfuse.codegen.kernel import emit_kernel
 from einfuse.errors import ArgumentError
 from einfuse.execute.binding import find_recipe
-from einfuse.execute.device import common_device, is_number
+from einfuse.execute.device import common_device, is_uniform
 from einfuse.execute.frameworks import NUMPY, as_array, common_framework, framework_of
 from einfuse.execute.site import Site, read_operands
 from einfuse.memory.borrow import borrow
@@ -36,7 +36,7 @@ class Inspection:
         problem = site.check(call, device)
         inputs = problem.layouts[: len(places)]
         numbers = tuple(
-            n for n, place in enumerate(places) if place == CPU and is_number(inputs[n])
+            n for n, place in enumerate(places) if place == CPU and is_uniform(inputs[n])
         )
         if common_device(problem.program, places, inputs) == device != CPU:
             options = options.on(get_device(device_index(device)).target, numbers)

@@ -228,7 +228,7 @@ class _FrozenKernel(Kernel):
         for trace in self._traces:
             if trace.suits(form, shapes):
                 return trace, (*arrays, *trace.captured)
-        recording, operands = record(self._body, args, kwargs, apart=True)
+        recording, operands = record(self._body, args, kwargs, apart=True, closely=True)
         site = Site(recording.program, options=self._options)
         trace = _Trace(form, shapes, recording, operands[len(arrays) :], site)
         trace.captured = self._frozen.get(trace.occasion, trace.captured)

@@ -19,6 +19,7 @@ from einfuse import autograd, dtypes, formulas
 from einfuse.autograd import Leaf, Origin, Tracked
 from einfuse.errors import CopyError, ElementError, GradientError, OperandError, ShapeError
 from einfuse.execute import copies
+from einfuse.execute.export import export, suits_torch
 from einfuse.execute.site import Site, active_trace
 from einfuse.memory import cuda_interface, devices, host
 from einfuse.memory.borrow import borrow
@@ -360,7 +361,7 @@ class Tensor(Operators):
 
     def torch(self) -> Any:
         """A torch tensor over the same memory; a copy if that is read-only or has a negative stride."""
-        view = self._view if copies.suits_torch(self._view) else copies.copied(self._view)
+        view = self._view if suits_torch(self._view) else copies.copied(self._view)
         tensor = import_module("torch").from_dlpack(Tensor._over(view))
         return import_module("einfuse.memory.torch").watched(tensor, view.storage)
 
@@ -389,8 +390,8 @@ class Tensor(Operators):
     ) -> object:
         # torch writes to read-only memory and ends the process on a negative stride, and the protocol
         # does not say who is asking.
-        for_torch = not copies.suits_torch(self._view) and _is_torch_asking()
-        return copies.export(self._view, stream, max_version, dl_device, copy, for_torch=for_torch)
+        for_torch = not suits_torch(self._view) and _is_torch_asking()
+        return export(self._view, stream, max_version, dl_device, copy, for_torch=for_torch)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         # As integers, which NumPy can pass out of band whatever the elements really are.

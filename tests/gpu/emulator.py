@@ -11,11 +11,11 @@ from functools import cache
 import llvmlite.binding as llvm
 import numpy as np
 
-from einfuse.codegen.builder import I32, I64, POINTER, VOID, Module, Variable
+from einfuse.codegen.builder import I32, I64, POINTER, VOID, WORD, Module, Variable
 from einfuse.planning.target import WARP
 from einfuse.runtime import jit
 from einfuse.runtime.host import best_target
-from einfuse.runtime.support import WORD, field, python_address
+from einfuse.runtime.support import field, python_address
 from tests.support import guarded
 
 MAX_THREADS, STACK_BYTES, CONTEXT_BYTES = 256, 1 << 19, 8192

@@ -55,7 +55,7 @@ def assembled_gradients(field, matrices, cells):
 @contextmanager
 def staying_on_device():
     """einfuse must neither copy to or from the host, nor wait for the whole device."""
-    with patch("einfuse.memory.device.transfer", side_effect=AssertionError("a copy")):
+    with patch("einfuse.memory.gpu.transfer", side_effect=AssertionError("a copy")):
         before = len(driver().calls) if driver() else 0
         yield
     if driver():

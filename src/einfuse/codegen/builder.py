@@ -46,6 +46,9 @@ def integer(bits: int) -> Type:
 I1, I8, I16, I32, I64 = map(integer, (1, 8, 16, 32, 64))
 F16, F32, F64 = Type("half", 16), Type("float", 32), Type("double", 64)
 POINTER, VOID = Type("ptr", 64), Type("void", 0)
+WORD = 8
+IMPORT_PREFIX = "einfuse_"
+"""For what code calls outside itself. The JIT's one table of symbols is shared with other libraries."""
 
 _PREDICATES = {
     "==": ("eq", "oeq"),

@@ -11,9 +11,8 @@ from fractions import Fraction
 from math import factorial, inf, log, nan, pi, sqrt
 from typing import NamedTuple
 
-from einfuse.codegen.builder import F64, I32, I64, Type, Value, Variable
+from einfuse.codegen.builder import F64, I32, I64, IMPORT_PREFIX, Type, Value, Variable
 
-LIBRARY_PREFIX = "einfuse_"
 LIBRARY_FUNCTIONS = ("sin", "cos", "pow", "cexp", "clog", "csqrt", "csin", "ccos", "ctanh", "cpow")
 
 LN2 = Fraction("0.6931471805599453094172321214581765680755001343602552541206800094933936")
@@ -152,7 +151,7 @@ def library(name: str, operands: Sequence[Value], *, is_complex: bool = False) -
         (memory + n * size).store(operand.cast("fpext", F64))
     with b.loop(0, size, 8) as lane:
         arguments = [(memory + lane + n * size).load(F64) for n in range(len(operands))]
-        result = b.call(LIBRARY_PREFIX + name, COMPLEX if is_complex else F64, *arguments)
+        result = b.call(IMPORT_PREFIX + name, COMPLEX if is_complex else F64, *arguments)
         parts = (
             [b.emit(F64, f"extractvalue {result}, {n}") for n in range(2)]
             if is_complex

@@ -5,10 +5,21 @@ A task works out where its block's elements lie, gathers them into panels, and m
 
 from __future__ import annotations
 
-from einfuse.codegen.builder import I64, POINTER, VOID, Builder, Index, Module, Value, Variable
+from einfuse.codegen.builder import (
+    I64,
+    POINTER,
+    VOID,
+    WORD,
+    Builder,
+    Index,
+    Module,
+    Value,
+    Variable,
+)
 from einfuse.codegen.kernel import DONE, ENTRY, INTERRUPTED
+from einfuse.codegen.nest import Total
 from einfuse.codegen.numbers import SCALAR, Address, Number, Width
-from einfuse.codegen.scope import STOP, WORD
+from einfuse.codegen.scope import STOP
 from einfuse.dtypes import DType
 from einfuse.planning import generic
 from einfuse.planning.generic import (
@@ -155,22 +166,18 @@ class _Task:
         b, (rows, lanes), size = self.b, self.tile, self.dtype.real.size
         width, zero = Width(lanes, lanes), Number.constant(b, self.dtype, 0, lanes)
         places = [(i, j * lanes) for i in range(rows) for j in range(TILE_VECTORS)]
-        sums = {place: [Variable(part) for part in zero.parts] for place in places}
-
-        def total(place: tuple[int, int]) -> Number:
-            return Number(self.dtype, tuple([part.value for part in sums[place]]))
-
-        with b.loop(0, depth, carrying=[part for parts in sums.values() for part in parts]) as k:
+        sums = {place: Total(zero) for place in places}
+        with b.loop(
+            0, depth, carrying=[part for total in sums.values() for part in total.parts]
+        ) as k:
             left = self._in_block(LEFT, row * BLOCK + k * rows)
             right = self._in_block(RIGHT, column * BLOCK + k * self.tile.columns)
             factors = [left.plus(i * size).load(SCALAR).splat(lanes) for i in range(rows)]
             vectors = {j: right.plus(j * size).load(width) for _, j in places[:TILE_VECTORS]}
             for i, j in places:
-                added = total((i, j)).plus_product(factors[i], vectors[j])
-                for variable, part in zip(sums[i, j], added.parts, strict=True):
-                    variable.value = part
+                sums[i, j].set(sums[i, j].get().plus_product(factors[i], vectors[j]))
         corner = self._in_block(RESULT, row * BLOCK + column)
         for i, j in places:
             place = corner.plus((i * BLOCK + j) * corner.dtype.real.size)
-            new = total((i, j)).cast(corner.dtype, self.target)
+            new = sums[i, j].get().cast(corner.dtype, self.target)
             place.store(new.where(is_first, new + place.load(width)), width)

@@ -12,8 +12,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from einfuse.codegen.builder import I64, POINTER, VOID, Module, Value
-from einfuse.codegen.scope import WORD, Frame, Scope
+from einfuse.codegen.builder import I64, POINTER, VOID, WORD, Module, Value
+from einfuse.codegen.scope import Frame, Scope
 from einfuse.codegen.stage import FRAME_WORDS, emit_stage
 from einfuse.codegen.tasks import divide, product
 from einfuse.planning.plan import Guard, Item, Plan, Repeat, Stage, all_stages

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-from einfuse.codegen.builder import I1, I32, I64, VOID, Index, Value
-from einfuse.codegen.scope import WORD, Scope, scaled
+from einfuse.codegen.builder import I1, I32, I64, VOID, WORD, Index, Value
+from einfuse.codegen.scope import Scope, scaled
 from einfuse.planning.plan import Loop, Prefetch
 from einfuse.planning.target import CACHE_LINE
 from einfuse.program.graph import Label

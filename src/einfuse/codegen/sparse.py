@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import accumulate, product
 
-from einfuse.codegen.builder import I64, Index, Value
+from einfuse.codegen.builder import I64, WORD, Index, Value
 from einfuse.codegen.casts import held_as
 from einfuse.codegen.nest import NestEmitter, Point, Tile, Total
 from einfuse.codegen.numbers import Number
-from einfuse.codegen.scope import WORD, scaled
+from einfuse.codegen.scope import scaled
 from einfuse.planning.bodies import Sparse
 from einfuse.planning.plan import View
 from einfuse.planning.sizes import Size

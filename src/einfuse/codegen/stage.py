@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from einfuse.codegen.builder import I64, POINTER, VOID, Builder
+from einfuse.codegen.builder import I64, POINTER, VOID, WORD, Builder
 from einfuse.codegen.elimination import EliminationEmitter
 from einfuse.codegen.lookup import LookupEmitter
 from einfuse.codegen.nest import NestEmitter
 from einfuse.codegen.prefetch import start_prefetching
-from einfuse.codegen.scope import WORD, Frame, Scope
+from einfuse.codegen.scope import Frame, Scope
 from einfuse.codegen.sparse import SparseEmitter
 from einfuse.codegen.tasks import walk
 from einfuse.codegen.transpose import emit_transpose

@@ -15,8 +15,7 @@ from einfuse.codegen.kernel import BAD_INDEX
 from einfuse.errors import DeviceError
 from einfuse.execute.binding import Options, Problem, bind, overlap_spans
 from einfuse.execute.frameworks import Framework, framework_of
-from einfuse.memory import device as device_memory
-from einfuse.memory import host
+from einfuse.memory import gpu, host
 from einfuse.memory.borrow import borrow
 from einfuse.memory.devices import CPU, device_index
 from einfuse.memory.streams import Stream
@@ -30,7 +29,7 @@ from einfuse.runtime.support import words
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 5)
 
 
-def is_number(layout: Layout) -> bool:
+def is_uniform(layout: Layout) -> bool:
     """One on the host goes along with operands on any device."""
     return not any(layout.strides)
 
@@ -40,7 +39,7 @@ def common_device(program: Program, places: Sequence[str], layouts: Sequence[Lay
     count = len(program.inputs)
     found: dict[str, str] = {}
     for n, (place, layout) in enumerate(zip(places, layouts, strict=True)):
-        is_free = n < count and (is_number(layout) or program.inputs[n].pattern is not None)
+        is_free = n < count and (is_uniform(layout) or program.inputs[n].pattern is not None)
         if place != CPU or not is_free:
             found.setdefault(place, f"operand {n}" if n < count else "out")
     if len(found) > 1:
@@ -65,7 +64,7 @@ class Launch:
         program, count = problem.program, len(problem.program.inputs)
         self.framework, self.device = framework, get_device(device_index(device))
         on_host = [n for n in range(count) if places[n] == CPU]
-        by_value = tuple([n for n in on_host if is_number(problem.layouts[n])])
+        by_value = tuple([n for n in on_host if is_uniform(problem.layouts[n])])
         self.binding = bind(problem, options.on(self.device.target, by_value))
         self._entry, self._sizes = _Entry(self.binding.executable.entry), words(*self.binding.sizes)
 
@@ -88,7 +87,7 @@ class Launch:
         """Gives the result or results, or None if `out` overlaps an operand."""
         arrays = [*operands] if out is None else [*operands, out]
         lent = [x.storage for x in arrays if type(x) is RawView]
-        stream = self.framework.stream(self.device.index) or device_memory.leading_stream(lent)
+        stream = self.framework.stream(self.device.index) or gpu.leading_stream(lent)
         arrays += [make(stream) for make in self._makers]
 
         addresses, storages = array("q", bytes(8 * len(arrays))), []
@@ -105,7 +104,7 @@ class Launch:
         if self._spans and self._overlaps(addresses):
             return None
         if storages:
-            with device_memory.working_on(stream, storages):
+            with gpu.working_on(stream, storages):
                 self._run(addresses, stream)
         else:
             self._run(addresses, stream)
@@ -160,8 +159,8 @@ def _uploaded(constant: Input, layout: Layout, index: int) -> RawView:
     values = np.zeros(layout.shape, layout.dtype.numpy)
     for position, value in zip(constant.pattern.positions, constant.pattern.values, strict=True):
         values[position] = value
-    view = device_memory.allocate(layout, Stream(index))
-    device_memory.transfer(view, host.adopt(values))
+    view = gpu.allocate(layout, Stream(index))
+    gpu.transfer(view, host.adopt(values))
     return view
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+from zlib import crc32
 
 import numpy as np
 
@@ -19,8 +20,7 @@ from einfuse.execute.constants import (
     constant_input,
     is_constant,
 )
-from einfuse.memory import device as device_memory
-from einfuse.memory import host, ndarray
+from einfuse.memory import gpu, host, ndarray
 from einfuse.memory.borrow import MAX_KNOWN_TYPES, borrow, is_exporter
 from einfuse.memory.devices import CPU
 from einfuse.memory.streams import Stream
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from einfuse.execute.site import Site
 
 FOREIGN_RANK = 2
-STAMPED_ELEMENTS = 4096
+STAMPED_ELEMENTS, CLOSELY_STAMPED_BYTES = 4096, 64 << 20
 
 _ADAPTERS = {
     ("torch", "Tensor"): "einfuse.frameworks.torch",
@@ -77,12 +77,15 @@ class Framework:
         """The order of axes that `.transpose(*arguments)` gives on one of its arrays."""
         return read_transpose(arguments, rank)
 
-    def stamp(self, operand: Any) -> object:
-        """Changes when the array is written. NumPy counts no writes, so this samples the values."""
+    def stamp(self, operand: Any, closely: bool) -> object:
+        """Changes when the array is written. NumPy counts no writes, so this looks at the values."""
         if not isinstance(operand, np.ndarray):
             return None
-        is_small = operand.size <= STAMPED_ELEMENTS
-        return (operand if is_small else operand.flat[:: operand.size // 64 | 1]).tobytes()
+        if operand.size <= STAMPED_ELEMENTS:
+            return operand.tobytes()
+        if closely and operand.nbytes <= CLOSELY_STAMPED_BYTES:
+            return crc32(np.asarray(operand).tobytes("A"))
+        return operand.flat[:: operand.size // 64 | 1].tobytes()
 
     def describe(self, operand: Any, subject: str) -> Input:
         """An operand's type and rank, even if it has no values. `subject` names it in errors."""
@@ -130,7 +133,7 @@ class Framework:
         raise NotImplementedError
 
     def device_allocator(self, result: Layout) -> Callable[[Stream], Any]:
-        return partial(device_memory.allocate, result)
+        return partial(gpu.allocate, result)
 
     def team(self) -> int | None:
         """The address of a pool that runs on the framework's own threads, if those are to be used."""
@@ -201,10 +204,10 @@ def as_array(view: RawView) -> Any:
     return host.as_ndarray(view) if view.storage.device == CPU else view
 
 
-def stamp_of(view: RawView) -> object:
+def stamp_of(view: RawView, closely: bool) -> object:
     storage = view.storage
     is_counted = storage.sees_writes or storage.device != CPU
-    return storage.version(), None if is_counted else NUMPY.stamp(host.as_ndarray(view))
+    return storage.version(), None if is_counted else NUMPY.stamp(host.as_ndarray(view), closely)
 
 
 NUMPY, EXPORTERS, RAW_VIEWS = Framework(), Exporters(), RawViews()

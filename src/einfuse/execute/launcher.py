@@ -18,6 +18,7 @@ from einfuse.codegen.builder import (
     I64,
     POINTER,
     VOID,
+    WORD,
     Builder,
     Index,
     Module,
@@ -34,7 +35,7 @@ from einfuse.planning.signature import Layout
 from einfuse.program.notation import MAX_RANK
 from einfuse.program.terms import MAX_NODES
 from einfuse.runtime import kernels, pool, support
-from einfuse.runtime.support import WORD, address_of, external, field, none, null, release, retain
+from einfuse.runtime.support import address_of, external, field, none, null, release, retain
 
 MAX_RECORDS = 4096
 KEPT_SCRATCH_BYTES = 64 << 20
@@ -348,7 +349,7 @@ def _emit_poll(module: Module) -> None:
     """Runs Python's signal handlers now and then, and stops the call if one raises."""
     with module.function("poll", VOID, [POINTER], internal=True) as b:
         (watch,), time = b.arguments, b.reserve(2 * WORD)
-        external(b, "clock_gettime", I32, support.c_int(b, CLOCK_MONOTONIC), time)
+        external(b, "clock_gettime", I32, b.c_int(CLOCK_MONOTONIC), time)
         now, due = field(time, 0, I64) * 10**9 + field(time, 1, I64), field(watch, _NEXT_POLL, I64)
         with b.when((now >= due) & field(watch, STOP, I64).equals(0)):
             (watch + WORD * _NEXT_POLL).store(now + POLL_NANOSECONDS)

@@ -105,7 +105,7 @@ class Site:
                 result = self._execute_on_device(call, places)
             else:
                 problem = self.check(call)
-                if out is None or _is_native(out):
+                if out is None or _has_native_order(out):
                     result = launch(token, arrays, out, self._record(call, problem))
             if result is None:
                 assert out is not None
@@ -280,7 +280,7 @@ ASSIGN = replace(COPY, differentiates_writes=True)
 def _write_through_temporary(program: Program, call: Call) -> None:
     """For an `out` that overlaps an operand, or has the other byte order."""
     result = as_array(site_of(program).execute(Call(RAW_VIEWS, call.arrays)))
-    if _is_native(call.out):
+    if _has_native_order(call.out):
         COPY.execute(Call(RAW_VIEWS, (result,), call.out))
     else:
         COPY.execute(Call(RAW_VIEWS, (result,), call.out.view(call.out.dtype.newbyteorder())))
@@ -308,7 +308,7 @@ def _each(finishers: Sequence[Callable[[Any], Any] | None]) -> Callable[[Any], A
     )
 
 
-def _is_native(array: Any) -> bool:
+def _has_native_order(array: Any) -> bool:
     return not isinstance(array, np.ndarray) or array.dtype.isnative
 
 

@@ -52,8 +52,8 @@ class Own(Exporters):
     def is_recording(self) -> bool:
         return autograd.is_recording.get()
 
-    def stamp(self, operand: Tensor) -> object:
-        return stamp_of(operand._view)
+    def stamp(self, operand: Tensor, closely: bool) -> object:
+        return stamp_of(operand._view, closely)
 
     def describe(self, operand: Tensor, subject: str) -> Input:
         return Input(dtypes.named(operand._view.dtype.name, subject), operand.ndim)

@@ -76,9 +76,11 @@ class Torch(TorchKernels):
         (one,), (other,) = (read_axes(axis, rank) for axis in arguments)
         return tuple([{one: other, other: one}.get(axis, axis) for axis in range(rank)])
 
-    def stamp(self, operand: torch.Tensor) -> object:
+    def stamp(self, operand: torch.Tensor, closely: bool) -> object:
         if operand.is_inference():
-            return None if is_watched() or is_opaque(operand) else stamp_of(borrow(operand))
+            return (
+                None if is_watched() or is_opaque(operand) else stamp_of(borrow(operand), closely)
+            )
         return operand._version
 
     def readable(self, operand: torch.Tensor, subject: str) -> torch.Tensor:

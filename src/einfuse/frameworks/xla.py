@@ -12,7 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from einfuse import dtypes
-from einfuse.codegen.builder import I32, I64, POINTER, VOID, Builder, Index, Module, Value, Variable
+from einfuse.codegen.builder import (
+    I32,
+    I64,
+    POINTER,
+    VOID,
+    WORD,
+    Builder,
+    Index,
+    Module,
+    Value,
+    Variable,
+)
 from einfuse.codegen.kernel import BAD_INDEX, DONE
 from einfuse.execute.binding import Binding, Options, Problem, bind
 from einfuse.execute.launcher import call_entry, make_header
@@ -23,7 +34,7 @@ from einfuse.program.graph import Program
 from einfuse.program.serial import to_text
 from einfuse.runtime import disk, jit, support
 from einfuse.runtime.cuda.device import Device, get_device
-from einfuse.runtime.support import WORD, address_of, c_int, external, field, null
+from einfuse.runtime.support import address_of, external, field, null
 
 TARGET = "einfuse_run"
 
@@ -114,10 +125,10 @@ def _answer_metadata(b: Builder) -> None:
         b.when(field(extension, _EXTENSION_TYPE, I32).equals(_METADATA_EXTENSION)),
     ):
         metadata = field(extension, _EXTENSION_METADATA)
-        for offset, value in ((8, b.word(3 * WORD)), (16, null(b)), (32, c_int(b, 0))):
+        for offset, value in ((8, b.word(3 * WORD)), (16, null(b)), (32, b.c_int(0))):
             (metadata + offset).store(value)
         for n, number in enumerate(_API_VERSION):
-            (metadata + 24 + 4 * n).store(c_int(b, number))
+            (metadata + 24 + 4 * n).store(b.c_int(number))
         b.give(null(b))
 
 

@@ -7,9 +7,19 @@ soon returns those to the system, and faulting one in again takes longer than fi
 
 from __future__ import annotations
 
-from einfuse.codegen.builder import I64, POINTER, VOID, Builder, Index, Module, Value, Variable
+from einfuse.codegen.builder import (
+    I64,
+    POINTER,
+    VOID,
+    WORD,
+    Builder,
+    Index,
+    Module,
+    Value,
+    Variable,
+)
 from einfuse.planning.target import CACHE_LINE
-from einfuse.runtime.support import WORD, external, field, null, permanent, words
+from einfuse.runtime.support import external, field, null, permanent, words
 
 ALLOCATOR_FUNCTIONS = ("allocate", "allocate_zeros", "reallocate", "free_block")
 RECYCLED_FROM_BYTES = 4 << 20

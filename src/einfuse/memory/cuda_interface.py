@@ -10,8 +10,8 @@ import numpy as np
 from einfuse import dtypes
 from einfuse.errors import ElementError, ExchangeError
 from einfuse.memory import layouts
-from einfuse.memory.device import hand_over, home
 from einfuse.memory.devices import CPU
+from einfuse.memory.gpu import hand_over, home
 from einfuse.memory.storage import Storage
 from einfuse.memory.streams import Stream
 from einfuse.memory.view import RawView, checked_size

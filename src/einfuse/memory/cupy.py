@@ -7,7 +7,6 @@ from typing import Any
 import cupy
 
 from einfuse import dtypes
-from einfuse.errors import ElementError
 from einfuse.memory.storage import Storage
 from einfuse.memory.streams import Stream
 from einfuse.memory.view import RawView, checked_size
@@ -39,10 +38,7 @@ def current_stream(index: int) -> Stream:
 
 def borrow(array: Any, copy: bool | None) -> RawView:
     """Not through its array interface, which cannot name bfloat16."""
-    if (dtype := dtypes.STORABLE.get(dtypes.numpy_name(array.dtype))) is None:
-        raise ElementError(
-            f"the array has type {array.dtype}; the types are {', '.join(dtypes.STORABLE)}"
-        )
+    dtype = dtypes.storable(dtypes.numpy_name(array.dtype))
     layout, address = Layout(dtype, array.shape, array.strides), array.data.ptr
     stream = current_stream(array.device.id)
     # The owner outlives the storage, until an event on the stream, which CuPy must not destroy first.

@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import Any
 
 from einfuse import dtypes
+from einfuse.codegen.builder import WORD
 from einfuse.dtypes import DType
 from einfuse.errors import CopyError, ElementError, ExchangeError
 from einfuse.memory import layouts
@@ -20,7 +21,7 @@ from einfuse.memory.view import RawView, checked_size
 from einfuse.planning.signature import Layout
 from einfuse.program.notation import MAX_RANK
 from einfuse.runtime.cuda.device import LEGACY_STREAM
-from einfuse.runtime.support import WORD, capsule_pointer, permanent, python_function
+from einfuse.runtime.support import capsule_pointer, permanent, python_function
 
 VERSION = (1, 3)
 READ_ONLY, IS_COPIED = 1, 2

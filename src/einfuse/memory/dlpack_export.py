@@ -12,12 +12,12 @@ import threading
 from collections.abc import Callable
 from functools import cache
 
-from einfuse.codegen.builder import I32, I64, POINTER, VOID, Module
+from einfuse.codegen.builder import I32, I64, POINTER, VOID, WORD, Module
 from einfuse.memory import dlpack
 from einfuse.memory.devices import to_dlpack_device
 from einfuse.memory.view import RawView
 from einfuse.runtime import support
-from einfuse.runtime.support import WORD, address_of, external, field
+from einfuse.runtime.support import address_of, external, field
 
 _TENSOR_WORDS = dlpack.TENSOR.size // WORD
 _RANK_OFFSET, _SHAPE_WORD, _STRIDES_WORD = 16, 3, 4

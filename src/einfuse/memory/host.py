@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from einfuse import dtypes
-from einfuse.errors import ArgumentError, CopyError, DeviceError, ElementError, ExchangeError
+from einfuse.errors import ArgumentError, CopyError, DeviceError, ExchangeError
 from einfuse.memory import layouts, ndarray
 from einfuse.memory.devices import CPU
 from einfuse.memory.storage import Storage
@@ -30,14 +30,10 @@ def borrow_array(array: NDArray[Any], copy: bool | None) -> RawView:
     """Share an array's memory, or copy it if that is allowed and nothing else will do."""
     flags, dtype, owner = array.flags, _native_types.get(array.dtype), array
     if dtype is None:
-        name = dtypes.numpy_name(array.dtype)
-        if name not in dtypes.STORABLE:
-            raise ElementError(
-                f"the data has type {name}; the types are {', '.join(dtypes.STORABLE)}"
-            )
+        dtype = dtypes.storable(dtypes.numpy_name(array.dtype))
         if not array.dtype.isnative:
             return _copied(array, copy, "its byte order is not this machine's")
-        dtype = _native_types[array.dtype] = dtypes.STORABLE[name]
+        _native_types[array.dtype] = dtype
     shape, strides = array.shape, array.strides
     if flags.forc:
         size = array.nbytes

@@ -11,11 +11,11 @@ import numpy as np
 from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
-from einfuse.codegen.builder import I32, I64, POINTER, Builder, Index, Module, Value
+from einfuse.codegen.builder import I32, I64, POINTER, WORD, Builder, Index, Module, Value
 from einfuse.memory.allocator import ALLOCATOR_FUNCTIONS, emit_allocator, new_context
 from einfuse.planning.signature import Layout
 from einfuse.runtime import support
-from einfuse.runtime.support import OBJECT_HEAD, WORD, address_of, c_int, external, field, null
+from einfuse.runtime.support import OBJECT_HEAD, address_of, external, field, null
 
 # Byte offsets of the public fields of PyArrayObject and PyArray_Descr.
 DATA, RANK, SHAPE, STRIDES, DESCRIPTOR, FLAGS = (OBJECT_HEAD + n for n in (0, 8, 16, 24, 40, 48))
@@ -107,7 +107,5 @@ def _new_array(b: Builder, descriptor: Value, layout: Value, data: Value, flags:
     """`layout` points to the rank, the shape and the strides."""
     rank, shape = field(layout, 0, I64), layout + WORD
     kind = address_of(b, "PyArray_Type"), support.retain(descriptor)
-    axes = c_int(b, rank), shape, shape + rank * WORD
-    return external(
-        b, "PyArray_NewFromDescr", POINTER, *kind, *axes, data, c_int(b, flags), null(b)
-    )
+    axes = b.c_int(rank), shape, shape + rank * WORD
+    return external(b, "PyArray_NewFromDescr", POINTER, *kind, *axes, data, b.c_int(flags), null(b))

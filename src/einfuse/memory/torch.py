@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from einfuse import dtypes
-from einfuse.errors import CopyError, ElementError, ExchangeError
+from einfuse.errors import CopyError, ExchangeError
 from einfuse.memory import dlpack, layouts
 from einfuse.memory.devices import CPU
 from einfuse.memory.storage import Storage
@@ -17,9 +17,6 @@ from einfuse.memory.view import RawView
 from einfuse.planning.signature import Layout
 from einfuse.runtime.support import capsule_pointer
 
-TYPES = {
-    getattr(torch, name): dtype for name, dtype in dtypes.STORABLE.items() if hasattr(torch, name)
-}
 _new_view = tuple.__new__
 
 
@@ -117,10 +114,7 @@ def borrow(tensor: torch.Tensor, copy: bool | None) -> RawView:
 def _describe(
     kind: torch.dtype, shape: torch.Size, steps: tuple[int, ...]
 ) -> tuple[dtypes.DType, tuple[int, ...], tuple[int, ...], int]:
-    if (dtype := TYPES.get(kind)) is None:
-        raise ElementError(
-            f"the tensor has type {kind}; the types are {', '.join(dtypes.STORABLE)}"
-        )
+    dtype = dtypes.storable(str(kind).removeprefix("torch."))
     layout = Layout(dtype, tuple(shape), tuple(dtype.size * step for step in steps))
     return *layout, layouts.span(layout)[1]
 

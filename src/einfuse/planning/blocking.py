@@ -70,13 +70,16 @@ class _Search:
     def visit(self, blocks: dict[Label, int]) -> Estimate:
         estimate = self.model.estimate(blocks)
         best = self.best
-        is_better = best is None or (self._delay(blocks, estimate), estimate.cycles) < (
-            self._delay(best.blocks, best.estimate),
-            best.estimate.cycles,
+        is_better = best is None or self._rank(blocks, estimate) < self._rank(
+            best.blocks, best.estimate
         )
         if is_better and not self._inaccurate(blocks) and self._fits(estimate):
             self.best = Blocking(self.draft, self.order, blocks, estimate)
         return estimate
+
+    def _rank(self, blocks: dict[Label, int], estimate: Estimate) -> tuple[float, bool, float]:
+        spills = estimate.scratch > self.settings.target.l2_bytes
+        return self._delay(blocks, estimate), spills, estimate.cycles
 
     def _delay(self, blocks: dict[Label, int], estimate: Estimate) -> float:
         """By how much one block takes too long."""

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from einfuse.dtypes import DType
 from einfuse.planning.network import Network
 from einfuse.planning.signature import Layout
+from einfuse.planning.sizes import ceil_div, round_up
 from einfuse.planning.target import CACHE_LINE, Target
 from einfuse.program.graph import Label, Labels
 
@@ -86,7 +87,7 @@ def describe(
         else:
             dense = [dtype.size * network.volume(pair.kept[n + 1 :]) for n in range(len(pair.kept))]
             result = _Tensor(~scratch, _strides(pair.kept, dense))
-            scratch += -(-dtype.size * network.volume(pair.kept) // CACHE_LINE) * CACHE_LINE
+            scratch += round_up(dtype.size * network.volume(pair.kept), CACHE_LINE)
         tensors.append(result)
         labels = [label for label in pair.labels if sizes[label] > 1]
         three, groups = _arrange(tensors[pair.one], tensors[pair.other], result, labels)
@@ -100,7 +101,7 @@ def describe(
             words += [network.volume(group), len(group), *axes]
             words += [0] * (AXIS_WORDS * MAX_AXES - len(axes))
         tasks, each = _price(network, groups, tile_for(dtype, target))
-        cycles += -(-tasks // threads) * each
+        cycles += ceil_div(tasks, threads) * each
         most_tasks = max(most_tasks, tasks if tasks * each > target.task_cycles else 1)
     threads = min(threads, most_tasks)
     return Description([len(network.pairs), threads, *words], scratch, threads, cycles)
@@ -131,9 +132,9 @@ def _arrange(
 def _price(network: Network, groups: Sequence[Sequence[Label]], tile: Tile) -> tuple[int, float]:
     """The number of tasks, and the cycles that each takes."""
     batch, height, width, depth = map(network.volume, groups)
-    blocks = [-(-extent // BLOCK) for extent in (height, width)]
+    blocks = [ceil_div(extent, BLOCK) for extent in (height, width)]
     rows, columns = (
-        -(-extent // (count * side)) * side
+        round_up(ceil_div(extent, count), side)
         for extent, count, side in zip(
             (height, width), blocks, (tile.rows, tile.columns), strict=True
         )

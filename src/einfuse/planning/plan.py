@@ -1,7 +1,7 @@
 """A Plan: the loops that compute a Program, with every choice made.
 
 A Plan is a sequence of stages. A stage walks over blocks of some labels, on many threads, and for
-each block runs a few operations whose intermediates stay in that thread's scratch. There are two
+each block runs a few operations whose intermediates stay in that thread's scratch. On a CPU there are two
 operations, `Nest` and `Transpose`, and every schedule is an arrangement of them.
 
 On a GPU a stage is a kernel. Blocks of threads take the place of threads, with shared memory for

@@ -9,7 +9,8 @@ from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from einfuse.codegen.elementary import LIBRARY_FUNCTIONS, LIBRARY_PREFIX
+from einfuse.codegen.builder import IMPORT_PREFIX
+from einfuse.codegen.elementary import LIBRARY_FUNCTIONS
 from einfuse.codegen.gpu.launches import emit_launches
 from einfuse.codegen.kernel import ENTRY, emit_kernel
 from einfuse.lazy import cached_property
@@ -134,7 +135,7 @@ class Recipe:
 @cache
 def _library() -> dict[str, int]:
     """All that a kernel may call."""
-    return {LIBRARY_PREFIX + name: python_address(name) for name in LIBRARY_FUNCTIONS}
+    return {IMPORT_PREFIX + name: python_address(name) for name in LIBRARY_FUNCTIONS}
 
 
 def _read_size(stored: Any) -> Size:

@@ -18,6 +18,7 @@ from einfuse.codegen.builder import (
     I64,
     POINTER,
     VOID,
+    WORD,
     Builder,
     Index,
     Module,
@@ -29,8 +30,6 @@ from einfuse.errors import ArgumentError
 from einfuse.runtime import jit
 from einfuse.runtime.host import runnable_targets, usable_cores
 from einfuse.runtime.support import (
-    WORD,
-    c_int,
     external,
     field,
     load_routines,
@@ -163,7 +162,7 @@ def _pause(b: Builder) -> None:
     if _is_x86():
         b.call("llvm.x86.sse2.pause", VOID)
     else:
-        b.call("llvm.aarch64.isb", VOID, c_int(b, 15))
+        b.call("llvm.aarch64.isb", VOID, b.c_int(15))
 
 
 def _save_float_mode(address: Value) -> None:
@@ -239,7 +238,7 @@ def _keep_off_this_cpu(worker: Value) -> None:
     with b.when(thread.differs(0) & cpu.differs(avoided) & (cpu < 8 * _CPU_SET_BYTES)):
         (worker + _AVOIDED_CPU).store(cpu)
         cpus = _CPU_SET_BYTES, allowed
-        with b.when(external(b, "sched_getaffinity", I32, c_int(b, 0), *cpus).equals(0)):
+        with b.when(external(b, "sched_getaffinity", I32, b.c_int(0), *cpus).equals(0)):
             word = allowed + WORD * (cpu >> 6)
             word.store(word.load(I64) & ~(b.word(1) << (cpu & 63)))
             # It refuses an empty set, and then nothing changes.
@@ -275,7 +274,7 @@ def _wait(job: Value, held_lock: Value, watch: Value) -> None:
                 I32,
                 held_lock,
                 CALLER_NAP_MICROSECONDS,
-                c_int(b, 0),
+                b.c_int(0),
             )
             b.call(field(watch, POLL), VOID, watch)
         again.value = _read(job + _UNFINISHED).differs(0)
@@ -300,8 +299,8 @@ def _emit_team(module: Module) -> None:
             VOID,
             b.symbol("team_member"),
             job,
-            c_int(b, threads),
-            c_int(b, 0),
+            b.c_int(threads),
+            b.c_int(0),
         )
 
     with module.function("team_member", VOID, [POINTER], internal=True) as b:
@@ -335,5 +334,5 @@ def _emit_worker(module: Module) -> None:
                 sleeps.value = _update(worker + _ASLEEP, "xchg", 0).equals(0)
             with b.when(sleeps.value):
                 external(
-                    b, "PyThread_acquire_lock", I32, (worker + _LOCK).load(POINTER), c_int(b, 1)
+                    b, "PyThread_acquire_lock", I32, (worker + _LOCK).load(POINTER), b.c_int(1)
                 )

@@ -8,36 +8,44 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from einfuse.codegen.builder import I32, I64, POINTER, VOID, Builder, Index, Module, Type, Value
+from einfuse.codegen.builder import (
+    I64,
+    IMPORT_PREFIX,
+    POINTER,
+    VOID,
+    WORD,
+    Builder,
+    Index,
+    Module,
+    Type,
+    Value,
+)
 from einfuse.runtime import disk, jit
 from einfuse.runtime.host import best_target
 
-WORD = 8
 OBJECT_HEAD = object.__basicsize__
 """Bytes before the fields of a Python object. The last word of them is its type."""
 
-_PREFIX = "einfuse_"
-"""The JIT has one table of symbols, which other users of llvmlite share."""
 _METH_FASTCALL = 0x80
 
 
 def external(b: Builder, name: str, returns: Type, *arguments: Index) -> Value:
     """Call a function of Python's C API, or one that was passed to `load_routines`."""
-    return b.call(_PREFIX + name, returns, *arguments)
+    return b.call(IMPORT_PREFIX + name, returns, *arguments)
 
 
 def address_of(b: Builder, name: str) -> Value:
     """The address of an object of Python's C API, or of one that was passed to `load_routines`."""
-    b.module.declarations[_PREFIX + name] = f"@{_PREFIX}{name} = external global i8"
-    return b.symbol(_PREFIX + name)
+    b.module.declarations[IMPORT_PREFIX + name] = f"@{IMPORT_PREFIX}{name} = external global i8"
+    return b.symbol(IMPORT_PREFIX + name)
 
 
 def load_routines(module: Module, provided: Mapping[str, int] = {}) -> jit.Code:
     """Compile a module, or find it compiled, and load it for the life of the process."""
     imports = {}
     for symbol in module.declarations:
-        if symbol.startswith(_PREFIX):
-            name = symbol.removeprefix(_PREFIX)
+        if symbol.startswith(IMPORT_PREFIX):
+            name = symbol.removeprefix(IMPORT_PREFIX)
             imports[symbol] = provided.get(name) or python_address(name)
     ir, target = str(module), best_target()
     key = disk.make_key(ir, target)
@@ -141,10 +149,6 @@ def call_object(callee: Value, *arguments: Value) -> Value:
 
 def null(b: Builder) -> Value:
     return b.constant(POINTER, 0)
-
-
-def c_int(b: Builder, value: Index) -> Value:
-    return b.word(value).cast("trunc", I32)
 
 
 @contextmanager

@@ -17,9 +17,11 @@ from einfuse.tracing.tracer import Tracer
 
 
 class Trace:
-    def __init__(self, framework: Framework) -> None:
+    def __init__(self, framework: Framework, closely: bool) -> None:
         self.framework = framework
         """That of the arguments."""
+        self._closely = closely
+        """Whether to watch the arguments too, and the whole of large arrays, for changes."""
         self._recorders = recorders()
         self._join(framework)
         self._arguments: int | None = None
@@ -51,7 +53,9 @@ class Trace:
 
     def _check_unchanged(self, key: int) -> None:
         operand = self._tracers[key][0]
-        if key in self._stamps and self._stamps[key] != framework_of(operand).stamp(operand):
+        if key in self._stamps and self._stamps[key] != framework_of(operand).stamp(
+            operand, self._closely
+        ):
             raise TracingError(
                 "a fused function changed an array that it had used, and its kernel runs only "
                 "afterwards; make a new array, or a temporary with ef.zeros"
@@ -86,8 +90,8 @@ class Trace:
         # A list may be changed and used again, and an argument of a frozen function may be replaced.
         if not (is_number or apart or isinstance(operand, list)):
             self._tracers[id(operand)] = operand, tracer
-            if self._arguments is not None:
-                self._stamps[id(operand)] = framework.stamp(operand)
+            if self._closely or self._arguments is not None:
+                self._stamps[id(operand)] = framework.stamp(operand, self._closely)
         if framework.rank > max(self._leader.rank, EXPORTERS.rank):
             self._join(framework)
         self.entries.append(None)

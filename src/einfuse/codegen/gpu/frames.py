@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from einfuse.codegen.builder import I64, POINTER, Builder, Index, Value, integer
-from einfuse.codegen.scope import WORD, Frame
+from einfuse.codegen.builder import I64, POINTER, WORD, Builder, Index, Value, integer
+from einfuse.codegen.scope import Frame
 from einfuse.planning.plan import View
 
 STREAM, CONTEXT, FAULT = range(3)

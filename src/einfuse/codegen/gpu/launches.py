@@ -13,14 +13,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from einfuse.codegen.builder import F32, F64, I32, I64, POINTER, VOID, Builder, Index, Module, Value
-from einfuse.codegen.elementary import LIBRARY_PREFIX
+from einfuse.codegen.builder import (
+    F32,
+    F64,
+    I32,
+    I64,
+    IMPORT_PREFIX,
+    POINTER,
+    VOID,
+    WORD,
+    Builder,
+    Index,
+    Module,
+    Value,
+)
 from einfuse.codegen.gpu.frames import CONTEXT, FAULT, STREAM, DeviceFrame, HostFrame
 from einfuse.codegen.gpu.lookups import GatherThreads, TallyThreads
 from einfuse.codegen.gpu.mathematics import define_library
 from einfuse.codegen.gpu.threads import EliminationThreads, SparseThreads, Threads, special_register
 from einfuse.codegen.kernel import BAD_INDEX, DONE, ENTRY, Entry
-from einfuse.codegen.scope import WORD, Scope
+from einfuse.codegen.scope import Scope
 from einfuse.codegen.tasks import divide, product, walk
 from einfuse.planning.bodies import Elimination, Lookup, Sparse, Tally
 from einfuse.planning.plan import Gemm, Guard, Nest, Plan, Stage, all_stages
@@ -79,7 +91,7 @@ def emit_launches(plan: Plan) -> Sources:
 
 def _call(b: Builder, name: str, *arguments: Index, errors: int = 0) -> None:
     """Call a function that gives an error's number, and return from this one if it does."""
-    status = b.call(LIBRARY_PREFIX + name, I32, *arguments).cast("zext", I64)
+    status = b.call(IMPORT_PREFIX + name, I32, *arguments).cast("zext", I64)
     with b.when(status.differs(0)):
         b.give(-(status + errors))
 
@@ -189,7 +201,7 @@ class _Launches(Entry):
         room = expected(workspace.buffer.size) - _WORKSPACE_ALIGNMENT
         _call(b, "take_cublas", handle, frame.queued(STREAM), spare, room, errors=CUBLAS_ERRORS)
         status = b.call(
-            LIBRARY_PREFIX + "cublasGemmStridedBatchedEx_64",
+            IMPORT_PREFIX + "cublasGemmStridedBatchedEx_64",
             I32,
             handle.load(POINTER),
             *(b.c_int(int(matrices.transposed)) for matrices in gemm.matrices[1:]),

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from fractions import Fraction
 from math import factorial, inf, nan, pi, sqrt
 
-from einfuse.codegen.builder import F64, I64, Module, Value, integer
+from einfuse.codegen.builder import F64, I64, IMPORT_PREFIX, Module, Value, integer
 from einfuse.codegen.elementary import (
     COMPLEX,
     HALF_PI,
-    LIBRARY_PREFIX,
     LN2,
     REAL_FUNCTIONS,
     clamped,
@@ -36,10 +35,10 @@ _EXP_LIMIT = 1500
 def define_library(module: Module) -> None:
     """Replace the module's declarations of library functions with definitions."""
     for name, (emit, arity) in _FUNCTIONS.items():
-        if module.declarations.pop(LIBRARY_PREFIX + name, None) is None:
+        if module.declarations.pop(IMPORT_PREFIX + name, None) is None:
             continue
         returns = F64 if name in REAL_FUNCTIONS else COMPLEX
-        with module.function(LIBRARY_PREFIX + name, returns, [F64] * arity, internal=True) as b:
+        with module.function(IMPORT_PREFIX + name, returns, [F64] * arity, internal=True) as b:
             result = emit(*b.arguments)
             if not isinstance(result, Value):
                 half = b.emit(returns, f"insertvalue {returns} poison, {result[0]}, 0")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from einfuse.codegen.elementary import LIBRARY_PREFIX
+from einfuse.codegen.builder import IMPORT_PREFIX
 from einfuse.codegen.gpu.launches import KERNEL_PREFIX, Sources
 from einfuse.planning.target import Target
 from einfuse.runtime import jit
@@ -28,7 +28,7 @@ class DeviceCode(jit.Code):
         imports = {name: driver.function_address(name) for name in _DRIVER_FUNCTIONS}
         imports |= cublas.routines() if b"take_cublas" in launcher else {}
         super().__init__(
-            launcher, best_target(), {LIBRARY_PREFIX + n: a for n, a in imports.items()}
+            launcher, best_target(), {IMPORT_PREFIX + n: a for n, a in imports.items()}
         )
         if ptx not in _handles:
             _handles[ptx] = permanent(words(*_load(ptx)))

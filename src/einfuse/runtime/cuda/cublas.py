@@ -7,11 +7,11 @@ from functools import cache
 from importlib import import_module
 from typing import NoReturn
 
-from einfuse.codegen.builder import I32, I64, POINTER, VOID, Module, Value
+from einfuse.codegen.builder import I32, I64, POINTER, VOID, WORD, Module, Value
 from einfuse.errors import AllocationError, DeviceError
 from einfuse.runtime import support
 from einfuse.runtime.cuda import driver
-from einfuse.runtime.support import WORD, address_of, c_int, external
+from einfuse.runtime.support import address_of, external
 
 MAX_DEVICES = 1024
 _NOT_INITIALIZED, _ALLOCATION_FAILED = 1, 3
@@ -69,18 +69,18 @@ def _emit_take(module: Module) -> None:
 
         device = b.reserve(WORD)
         with b.when(external(b, "cuCtxGetDevice", I32, device).differs(0)):
-            b.give(c_int(b, _NOT_INITIALIZED))
-        external(b, "PyThread_acquire_lock", I32, address_of(b, "cublas_lock"), c_int(b, 1))
+            b.give(b.c_int(_NOT_INITIALIZED))
+        external(b, "PyThread_acquire_lock", I32, address_of(b, "cublas_lock"), b.c_int(1))
         slot = address_of(b, "cublas_handles") + device.load(I32).cast("zext", I64) * WORD
         with b.when(slot.load(POINTER).equals(0)):
             attempt("cublasCreate_v2", handle)
-            attempt("cublasSetMathMode", handle.load(POINTER), c_int(b, _FULL_PRECISION_SUMS))
+            attempt("cublasSetMathMode", handle.load(POINTER), b.c_int(_FULL_PRECISION_SUMS))
             slot.store(handle.load(POINTER))
         handle.store(own := slot.load(POINTER))
         # In this order, because setting the stream resets the workspace.
         attempt("cublasSetStream_v2", own, stream)
         attempt("cublasSetWorkspace_v2", own, workspace, size)
-        b.give(c_int(b, 0))
+        b.give(b.c_int(0))
 
 
 def refuse(status: int) -> NoReturn:
