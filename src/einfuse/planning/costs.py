@@ -16,7 +16,7 @@ from einfuse.program.graph import Label
 
 Blocks = Mapping[Label, int]
 
-START_CYCLES = 8
+START_CYCLES = 20
 """Setting up an action's loops."""
 LOAD_CYCLES = 0.125
 """What a load costs even when there is a slot free for it."""

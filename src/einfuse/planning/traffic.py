@@ -19,7 +19,7 @@ WRITE_WEIGHT = 1.5
 """A line that is written is also read first."""
 OVERLAP_LOSS = 0.7
 """Of arithmetic and distant memory, the share of the shorter that the longer does not hide."""
-NEAR_EXPOSED, NEAR_EXPOSED_IN_SUMS = 1.6, 0.4
+NEAR_EXPOSED, NEAR_EXPOSED_IN_SUMS = 1.0, 0.4
 """The weight of traffic to nearby caches, which a long sum mostly hides."""
 BURST_BYTES = 8192
 """The requests for a block this small are all in flight at once, whichever action issues them."""
