@@ -25,7 +25,7 @@ def _case(generator, number):
         subscripts, dtype = f"{','.join(terms)}->{output}", generator.choice(TYPES)
         wanted = SMALLEST * (LARGEST / SMALLEST) ** generator.random()
         if sizes := _sizes(generator, subscripts, np.dtype(dtype).itemsize, wanted):
-            family = f"{min(len(terms), 3)}{'+' * (len(terms) > 2)} operands"
+            family = ("random, one operand", "random, two", "random, more")[min(len(terms), 3) - 1]
             return Case(subscripts, sizes, dtype, f"{number} {subscripts}", family)
 
 

@@ -89,7 +89,9 @@ def assert_matches(result, subscripts, operands, dtype=None):
         np.testing.assert_array_equal(result, expected.astype(element.numpy))
         return
     scale = np.einsum(subscripts, *map(np.abs, cast), optimize=UNLIMITED)
-    assert_rounds_to(result, expected, scale, element)
+    # The roundings of a run of equal terms do not cancel.
+    repeats = any(0 in np.asarray(operand).strides for operand in operands)
+    assert_rounds_to(result, expected, scale * (16 if repeats else 1), element)
 
 
 def assert_rounds_to(result, expected, scale, element):

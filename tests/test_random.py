@@ -13,7 +13,7 @@ import einfuse as ef
 from einfuse import dtypes
 from einfuse.planning.schedules import SCHEDULES
 from einfuse.planning.target import TARGETS
-from tests.strategies import contractions, machines
+from tests.strategies import Contraction, contractions, machines
 from tests.support import (
     LAYOUTS,
     assert_matches,
@@ -106,3 +106,15 @@ def test_every_target_compiles(target, case):
     assert "run:" in assembly
     # Helper routines, which the JIT lacks, all have names that start like this.
     assert not [line for line in assembly.splitlines() if "__" in line or "memset" in line]
+
+
+def test_the_sum_of_partial_sums_is_not_split_without_end():
+    case = Contraction(
+        "ecb,bde->bcd", [(8, 4, 5), (5, 3, 8)], ["uint16"] * 2, ["F", "gapped"], 956484931
+    )
+    operands, site = (
+        case.operands(),
+        site_for(case.subscripts, 2, cramped(shaped_like("avx512")), "lanes"),
+    )
+    with threads(3):
+        assert_matches(site(tuple(operands)), case.subscripts, operands)

@@ -5,7 +5,7 @@ from functools import partial
 import jax
 import numpy as np
 import torch
-from hypothesis import given, note, settings
+from hypothesis import assume, given, note, settings
 from hypothesis import strategies as st
 
 import einfuse as ef
@@ -83,6 +83,8 @@ def test_every_schedule_type_and_layout(seed, dtype, where):
 @given(seeds)
 def test_gradients_in_torch(seed):
     function, fused, tensors = prepare(seed)
+    # The sine of a huge value depends on its last bit.
+    assume(all(x.abs().max() < 1e5 for x in function(TORCH, *tensors)))
     with machine(seed):
         ours = torch_gradients(loss(fused(*tensors), torch.sin), tensors)
     assert_all_close(ours, torch_gradients(loss(function(TORCH, *tensors), torch.sin), tensors))
@@ -125,3 +127,7 @@ def test_gradients_in_jitted_jax(seed):
     with jax.enable_x64(), machine(seed):
         ours = jax.jit(jax.grad(lambda xs: loss(fused(*xs), jax.numpy.sin)))(function.inputs)
     assert_all_close(ours, torch_gradients(loss(function(TORCH, *tensors), torch.sin), tensors))
+
+
+def test_a_copy_that_broadcasts_can_be_priced():
+    test_gradients_in_torch.hypothesis.inner_test(1576187391)

@@ -196,3 +196,8 @@ def test_a_frozen_function_takes_a_memory_limit():
     a, b, c = operands
     limited = ef.compile(chain, a, b, c, memory_limit=2_000_000)
     np.testing.assert_allclose(limited(a, b, c), np.tanh(a @ b) @ c, atol=1e-9)
+
+
+def test_a_plain_sum_needs_almost_no_scratch():
+    values = np.ones((70, 4, 7, 12), order="F")
+    assert (ef.einsum("bcda->bd", values, memory_limit=2000) == 48).all()

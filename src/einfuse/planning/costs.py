@@ -85,7 +85,7 @@ def copy_rate(into: Place, source: Place, blocks: Blocks, target: Target) -> flo
     dtype = (source if into.view else into).dtype
     lanes = target.lanes(dtype)
     written, read = (_contiguous(place, blocks) for place in (into, source))
-    if not written or not read:
+    if not written or not read or written[0] not in source.labels or read[0] not in into.labels:
         return SCALAR_COPY_CYCLES * dtype.parts
     if written[0] == read[0]:
         length = _merged_length(written, read, blocks)

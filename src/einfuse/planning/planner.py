@@ -45,14 +45,20 @@ def make_plan(program: Program, signature: Signature, settings: Settings) -> Pla
     least = _scratch(plan)
     # Fusion and padding make the true figure hard to foresee, so aim lower until it fits.
     for share in (0.8, 0.4, 0.1, 0) if _can_slice(steps) else ():
-        planner = _Planner(
-            space.copy(), replace(settings, schedule=settings.schedule if share else "stream")
-        )
+        planner = _Planner(space.copy(), settings if share else _frugal(settings, limit))
         blocks = choose_slices(variants[0], space, int(limit * share))
         plan = planner.finish(planner.sliced(variants[0], blocks), signature)
         if (least := min(least, _scratch(plan))) <= limit:
             return plan
     raise AllocationError(f"the intermediates need {least:,} bytes, and the limit is {limit:,}")
+
+
+def _frugal(settings: Settings, limit: int) -> Settings:
+    """The last resort: no packing, no partial sums for threads, and the smallest blocks."""
+    if isinstance(settings.target, Gpu):
+        return replace(settings, schedule="stream")
+    target = replace(settings.target, l2_bytes=limit // 8 + 1)
+    return replace(settings, schedule="stream", threads=1, target=target)
 
 
 def _scratch(plan: Plan) -> int:

@@ -250,6 +250,9 @@ class Model:
             if label in free or parts == 1:
                 continue
             if label in self.summed:
+                # Adding up the parts must be a shorter sum, or that would be split in turn.
+                if volume(self.summed, self.sizes) < 2 * parts:
+                    continue
                 views = [
                     place.view for place in self.written if place.view and label not in place.labels
                 ]
