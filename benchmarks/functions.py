@@ -128,6 +128,8 @@ def ratio(name, interface, arrays):
         raise SystemExit(f"{name}: the results differ, through {interface}")
     if library is jax.numpy:
         calls = [partial(lambda each: each().block_until_ready(), each) for each in calls]
+    # Long enough for a short call to settle on its last kernel, and for XLA to compile it.
+    timing.median_seconds(calls[0], budget=0.1)
     ours, theirs = (timing.median_seconds(each, budget=0.03) for each in calls)
     return theirs / ours
 

@@ -130,4 +130,4 @@ def test_gradients_in_jitted_jax(seed):
 
 
 def test_a_copy_that_broadcasts_can_be_priced():
-    test_gradients_in_torch.hypothesis.inner_test(1576187391)
+    given(st.just(1576187391))(test_gradients_in_torch.hypothesis.inner_test)()
