@@ -27,7 +27,7 @@ fuzz: .venv/fuzz.installed
 		$(BIN)/python -m tests.fuzz.notations $$notation -seed=$(SEED) \
 			-max_total_time=$(FUZZ_SECONDS) -artifact_prefix=dist/ || exit; \
 	done
-	EINFUSE_TEST_SLOW=1 $(BIN)/pytest -q tests/test_load.py tests/test_limits.py
+	EINFUSE_TEST_SLOW=1 $(BIN)/pytest -q -n auto
 	$(BIN)/python -m pytest -q -n auto -p tests.fuzz.differential --seed $(SEED) --cases $(CASES) \
 		tests/test_random.py tests/test_random_functions.py tests/test_generic.py \
 		tests/test_resources.py tests/gpu/test_kernels.py

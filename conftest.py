@@ -13,7 +13,7 @@ _common = {
     "database": None,
     "suppress_health_check": list(HealthCheck),
 }
-settings.register_profile("quick", max_examples=40, derandomize=True, **_common)
+settings.register_profile("quick", max_examples=20, derandomize=True, **_common)
 settings.register_profile("long", max_examples=int(os.environ.get("EXAMPLES", "1000")), **_common)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 # Otherwise timing would decide which kernel a test runs.

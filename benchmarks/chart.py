@@ -30,7 +30,7 @@ def main():
     axes.minorticks_off()
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend([case, mean], ["one case", "geometric mean"], frameon=False)
+    figure.legend([case, mean], ["one case", "geometric mean"], loc="outside upper right", ncols=2)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         figure.savefig(options.output, metadata={"Date": None})
 

@@ -10,7 +10,7 @@ import torch
 from numpy.testing import assert_allclose
 
 import einfuse as ef
-from tests.support import run_python
+from tests.support import run_python, slow
 
 pytestmark = pytest.mark.usefixtures("reference_counting_alone")
 
@@ -114,6 +114,7 @@ def test_a_long_graph_has_no_recursion_limit():
 
 
 @pytest.mark.parametrize("mode", ["contextlib.nullcontext", "ef.no_grad"])
+@slow
 def test_a_hundred_thousand_batches_leave_memory_flat(mode):
     code = f"""
     import contextlib, gc, os

@@ -18,7 +18,7 @@ from einfuse.frameworks import torch_graph
 from einfuse.program.graph import Input
 from einfuse.program.serial import to_text
 from tests.strategies import contractions
-from tests.support import run_python, site_for
+from tests.support import run_python, site_for, slow
 
 small = contractions(types=["float64", "float64", "complex128"], layouts=("C",), largest=60)
 few = settings(max_examples=settings().max_examples // 3)
@@ -56,6 +56,7 @@ def test_opcheck(case):
 
 @few
 @given(small)
+@slow
 def test_check_grads_to_second_order(case):
     with jax.enable_x64():
         check_grads(

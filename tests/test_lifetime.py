@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, consumes, invariant, rule
 
 import einfuse as ef
-from tests.support import run_python
+from tests.support import run_python, slow
 
 EXPORTS = [
     lambda t: t.__dlpack__(),
@@ -266,6 +266,7 @@ kept = [borrowed(), borrowed().__dlpack__(), np.from_dlpack(borrowed()), borrowe
     assert run_python(BORROWED + code).split() == ["handler"] + ["freed"] * 4
 
 
+@slow
 def test_a_million_cycles_leave_memory_flat():
     code = """
     import gc, os
