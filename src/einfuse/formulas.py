@@ -98,15 +98,12 @@ def cast(g: Graph, dtype: DType) -> Term:
 
 @_site
 def astype(g: Graph, dtype: DType) -> Term:
-    return rounded(g.inputs[0], dtype)
-
-
-def rounded(x: Term, dtype: DType) -> Term:
     """A cast that rounds, though half precision is otherwise held in float32 within a kernel."""
+    (x,) = g.inputs
     if dtype in (x.dtype, dtype.arithmetic):
         return x.cast(dtype)
     exact = x.cast(x.dtype.real.arithmetic if x.dtype.is_inexact else dtypes.FLOAT64)
-    return x.graph.pointwise(f"round_to_{dtype}", exact).cast(dtype)
+    return g.pointwise(f"round_to_{dtype}", exact).cast(dtype)
 
 
 @_site

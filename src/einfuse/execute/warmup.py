@@ -53,11 +53,7 @@ def _bind_generic(
 ) -> tuple[Binding, Callable[[], bool] | None] | None:
     program, layouts = problem.program, problem.layouts
     network = Network.of(program, [layout.shape for layout in layouts[: len(program.inputs)]])
-    if (
-        network is None
-        or options.memory_limit is not None
-        or any(x.pattern for x in program.inputs)
-    ):
+    if network is None or network.sparse or options.memory_limit is not None:
         return None
     kernels = find_specialiser(problem, options)
     if kernels.has(problem.dimensions, layouts):

@@ -8,7 +8,14 @@ from typing import Any
 from einfuse import autograd, dtypes
 from einfuse.autograd import Tracked
 from einfuse.execute import constants
-from einfuse.execute.frameworks import FOREIGN_RANK, Exporters, as_array, framework_of, stamp_of
+from einfuse.execute.frameworks import (
+    FOREIGN_RANK,
+    RAW_VIEWS,
+    Exporters,
+    as_array,
+    framework_of,
+    stamp_of,
+)
 from einfuse.execute.launcher import launcher
 from einfuse.execute.site import COPY, Site, check_out_shape
 from einfuse.memory import host
@@ -17,8 +24,6 @@ from einfuse.memory.view import RawView
 from einfuse.planning.signature import Layout
 from einfuse.program.graph import Input
 from einfuse.tensor import Tensor
-
-_new = object.__new__
 
 
 class Own(Exporters):
@@ -69,11 +74,11 @@ class Own(Exporters):
         out._view.storage.note_write()
 
     def finisher(self, result: Layout) -> Callable[[Any], Tensor]:
-        adopt = host.adopter(result)
+        view_of = RAW_VIEWS.finisher(result)
 
         def finish(array: Any) -> Tensor:
-            tensor = _new(Tensor)
-            tensor._view, tensor._array = array if type(array) is RawView else adopt(array), array
+            tensor = Tensor._over(view_of(array))
+            tensor._array = array
             return tensor
 
         return finish
