@@ -18,11 +18,13 @@ theirs = np.einsum
 
 
 def einsum(*arguments, **options):
-    """Calls on objects and long doubles go to NumPy, so that the rest of their tests still run."""
+    """Calls on types that we refuse go to NumPy, so that the rest of their tests still run."""
     try:
         return ef.einsum(*arguments, **options)
     except ef.DTypeError as error:
-        if not re.search("object|float128|complex256", str(error).partition(";")[0]):
+        if not re.search(
+            "type (object|float128|complex256|timedelta|[sS]tr)", str(error).partition(";")[0]
+        ):
             raise
     return theirs(*arguments, **options)
 

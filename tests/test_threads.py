@@ -91,6 +91,14 @@ def test_threads_follow_affinity():
             {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"},
             3,
         ),
+        *[
+            (
+                f"3:{listed}:/x",
+                {"cpu,cpuacct/x/cpu.cfs_quota_us": "50", "cpu,cpuacct/x/cpu.cfs_period_us": "10"},
+                5,
+            )
+            for listed in ("cpu,cpuacct", "cpuacct,cpu")
+        ],
         ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
     ],
 )

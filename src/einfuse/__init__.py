@@ -8,6 +8,7 @@ from einfuse.creation import asarray, empty, from_dlpack, from_pointer, full, on
 from einfuse.errors import (
     AllocationError,
     ArgumentError,
+    CompatibilityError,
     CopyError,
     DeviceError,
     DTypeError,
@@ -67,6 +68,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AllocationError",
     "ArgumentError",
+    "CompatibilityError",
     "CopyError",
     "DTypeError",
     "DeviceError",

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import count
+from threading import get_ident
 from typing import NamedTuple
 from weakref import WeakSet, ref
 
@@ -21,18 +22,23 @@ from einfuse.memory.view import RawView
 from einfuse.program.derivative import backward_program
 from einfuse.program.graph import Input, Program
 
-is_recording: ContextVar[bool] = ContextVar("is_recording", default=True)
+_paused_thread: ContextVar[int | None] = ContextVar("paused_thread", default=None)
+"""Not just a flag, because a new thread may inherit its maker's context."""
 _serial_numbers = count()
 _live: set[ref[Node]] = set()
 
 
+def is_recording() -> bool:
+    return _paused_thread.get() != get_ident()
+
+
 @contextmanager
-def recording(enabled: bool) -> Iterator[None]:
-    token = is_recording.set(enabled)
+def paused() -> Iterator[None]:
+    token = _paused_thread.set(get_ident())
     try:
         yield
     finally:
-        is_recording.reset(token)
+        _paused_thread.reset(token)
 
 
 def live_nodes() -> int:
@@ -48,7 +54,7 @@ class Leaf:
         self.gradient: RawView | None = None
 
 
-Origin = Leaf | tuple["Node | Move", int]
+type Origin = Leaf | tuple[Node | Move, int]
 """What a value's gradient flows to: a variable, or one of a node's results."""
 
 
@@ -127,7 +133,7 @@ def move(operand: Tracked, device: str) -> Tracked:
     view, origin, _ = operand
     if view.storage.device == device:
         return operand
-    node = Move(origin, view.storage.device) if origin and is_recording.get() else None
+    node = Move(origin, view.storage.device) if origin and is_recording() else None
     return Tracked(copies.moved(view, device), (node, 0) if node else None)
 
 
@@ -145,9 +151,7 @@ def _without_values(operand: Tracked) -> Tracked:
 def record(program: Program, operands: Sequence[Tracked]) -> list[Origin | None]:
     """The origin of each of a Program's results, if they are to have any."""
     differentiable = program.differentiable
-    if not (
-        is_recording.get() and any(differentiable) and any(operand.origin for operand in operands)
-    ):
+    if not (is_recording() and any(differentiable) and any(operand.origin for operand in operands)):
         return [None] * len(differentiable)
     node = Node(program, operands)
     return [(node, n) if has else None for n, has in enumerate(differentiable)]
@@ -156,7 +160,7 @@ def record(program: Program, operands: Sequence[Tracked]) -> list[Origin | None]
 def run(program: Program, operands: Sequence[Tracked]) -> list[Tracked]:
     views = run_on_views(program, [operand.view for operand in operands])
     device = views[0].storage.device if views else CPU
-    for n, operand in enumerate(operands if device != CPU and is_recording.get() else ()):
+    for n, operand in enumerate(operands if device != CPU and is_recording() else ()):
         if (
             operand.origin
             and operand.view.storage.device != device

@@ -10,7 +10,7 @@ from einfuse import dtypes, formulas
 from einfuse.dynamo import device_in_graph, is_compiling
 from einfuse.errors import CopyError, OperandError, ShapeError
 from einfuse.execute import copies
-from einfuse.execute.site import active_trace
+from einfuse.execute.site import active
 from einfuse.memory import dlpack, layouts, pointer
 from einfuse.memory.borrow import borrow, borrowers
 from einfuse.memory.devices import CPU, parse_device
@@ -111,7 +111,7 @@ def from_pointer(
 
 def empty(shape: Any, dtype: Any = None, device: Any = None) -> Any:
     """A new Tensor whose elements are not set. The type is float64 unless given."""
-    if is_compiling() or active_trace.get():
+    if is_compiling() or active.trace:
         return full(shape, 0, dtype, device)
     element = dtypes.FLOAT64 if dtype is None else dtypes.parse(dtype, dtypes.STORABLE)
     return Tensor._over(copies.allocate(element, read_shape(shape), parse_device(device or CPU)))
@@ -135,7 +135,7 @@ def full(shape: Any, value: Any, dtype: Any = None, device: Any = None) -> Any:
             dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype,
             device=device_in_graph() if device is None else device,
         )
-    if not active_trace.get():
+    if not active.trace:
         return empty(shape, dtype, device).fill_(value)
     is_known = type(value) is int and value in (0, 1)
     extents, others = shape_operands(shape, int(not is_known))

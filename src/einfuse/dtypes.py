@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, cast
 import numpy as np
 
 from einfuse.errors import DTypeError, ElementError
+from einfuse.lazy import load
 
 
 class DType(NamedTuple):
@@ -58,9 +59,7 @@ class DType(NamedTuple):
     @cache  # noqa: B019 (there are only so many types)
     def numpy(self) -> np.dtype[Any]:
         if self.is_foreign_to_numpy:
-            import ml_dtypes
-
-            return cast("np.dtype[Any]", np.dtype(getattr(ml_dtypes, self.name)))
+            return cast("np.dtype[Any]", np.dtype(getattr(load("ml_dtypes"), self.name)))
         return np.dtype(self.name)
 
 

@@ -41,6 +41,10 @@ class TargetError(EinfuseError, RuntimeError):
     """Code cannot be made for a target, or run on this machine."""
 
 
+class CompatibilityError(EinfuseError, RuntimeError):
+    """The installed release of another library lacks something that einfuse needs."""
+
+
 class AllocationError(EinfuseError, MemoryError):
     """A result or its scratch space does not fit in memory."""
 

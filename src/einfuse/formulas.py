@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial, wraps
+from functools import partial, wraps
 from itertools import accumulate
-from typing import Concatenate, ParamSpec
+from typing import Concatenate
 
 from einfuse import dtypes
+from einfuse.caches import budgeted
 from einfuse.dtypes import DType
 from einfuse.errors import DTypeError, NotationError, ShapeError
 from einfuse.execute.site import Site
@@ -19,10 +20,9 @@ from einfuse.program.statements import Statement
 from einfuse.program.terms import Graph, Term
 
 LARGEST_MATRIX = 256
-P = ParamSpec("P")
 
 
-def _site(
+def _site[**P](
     formula: Callable[Concatenate[Graph, P], Term | Sequence[Term]], *, autocasts: bool = False
 ) -> Callable[P, Site]:
     """Turns a formula into a function of its parameters that gives the same site each time."""
@@ -35,7 +35,7 @@ def _site(
 
         return Site(results, autocasts=autocasts, differentiates_writes=True)
 
-    return lru_cache(maxsize=1024)(make)  # type: ignore[return-value]
+    return budgeted(1024)(make)
 
 
 _product_site = partial(_site, autocasts=True)

@@ -21,7 +21,7 @@ from einfuse.execute.site import (
     ASSIGN,
     COPY,
     Site,
-    active_trace,
+    active,
     check_distinct_elements,
     results_of,
     site_of,
@@ -85,7 +85,7 @@ def record(
     """
     arrays = [leaf for leaf in leaves((args, kwargs)) if is_array(leaf)]
     trace = Trace(common_framework(list(map(framework_of, arrays))), closely)
-    token = active_trace.set(trace)
+    outer, active.trace = active.trace, trace
     try:
         args, kwargs = map_leaves(
             lambda leaf: trace.lift(leaf, apart=apart) if is_array(leaf) else leaf, (args, kwargs)
@@ -114,7 +114,7 @@ def record(
             program, returned, tuple(trace.written), entries, trace.read_extents
         ), tuple(trace.operands)
     finally:
-        active_trace.reset(token)
+        active.trace = outer
         trace.close()
 
 
@@ -141,7 +141,7 @@ class Fused:
         update_wrapper(self, body, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or active_trace.get():
+        if is_compiling() or active.trace:
             return self.body(*args, **kwargs)
         code = getattr(self.body, "__code__", None)
         recording, operands = record(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 from einfuse.codegen.gpu.launches import emit_launches
@@ -14,6 +15,7 @@ from einfuse.execute.site import Site, read_operands
 from einfuse.memory.borrow import borrow
 from einfuse.memory.devices import CPU, device_index
 from einfuse.planning.explain import explain
+from einfuse.planning.plan import Plan
 from einfuse.planning.target import Gpu
 from einfuse.runtime import host, jit
 from einfuse.runtime.cuda.device import get_device
@@ -48,11 +50,16 @@ class Inspection:
         if host.is_runnable(self._recipe.settings.target):
             self._recipe.executable()
 
+    @cached_property
+    def plan(self) -> Plan:
+        with jit.lock:
+            return self._recipe.plan()
+
     def explain(self) -> str:
-        return explain(self._recipe.plan)
+        return explain(self.plan)
 
     def source(self, language: str) -> str:
-        plan = self._recipe.plan
+        plan = self.plan
         is_gpu = isinstance(plan.target, Gpu)
         if language not in (languages := ["llvm", "asm", *["ptx"] * is_gpu]):
             raise ArgumentError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from einfuse.dynamo import is_compiling
 from einfuse.errors import ArgumentError, EinfuseError
 from einfuse.execute.binding import Options
 from einfuse.execute.frameworks import NUMPY, framework_of, recorders
-from einfuse.execute.site import Site, active_trace
+from einfuse.execute.site import Site, active
 from einfuse.functions.contractions import (
     einsum,
     find_path,
@@ -24,7 +25,6 @@ from einfuse.functions.contractions import (
 )
 from einfuse.fused import Fused, Recording, record
 from einfuse.inspection import Inspection
-from einfuse.lazy import cached_property
 from einfuse.memory import layouts
 from einfuse.memory.borrow import borrow
 from einfuse.planning.gpu import GPU_SCHEDULES
@@ -36,7 +36,7 @@ from einfuse.tracing.tape import replay_shapes
 MAX_TRACES = 16
 _EINSUM_OPTIONS = ("dtype", "order", "casting", "optimize")
 
-How = tuple[str | None, str | None, int | None]
+type How = tuple[str | None, str | None, int | None]
 """The target, the schedule and the memory limit that were asked for."""
 
 
@@ -203,7 +203,7 @@ class _FrozenKernel(Kernel):
         return *super().__reduce__(), {"_frozen": frozen}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or active_trace.get():
+        if is_compiling() or active.trace:
             return self._body(*args, **kwargs)
         trace, operands = self._find(args, kwargs)
         return trace.recording.run(operands, trace.site)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
+from einfuse.caches import budgeted
 from einfuse.dtypes import DType
 from einfuse.execute.binding import Options
 from einfuse.execute.constants import Sparse
@@ -40,7 +40,7 @@ class Piece:
         return _site(self)(tuple(operands))
 
 
-@lru_cache(maxsize=256)
+@budgeted(256)
 def _site(piece: Piece) -> Site:
     def formula(g: Graph, _: Input | None) -> list[Term]:
         return [g.contract(piece.dtype, g.inputs, piece.terms, piece.output, path=piece.path)]

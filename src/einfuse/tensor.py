@@ -7,20 +7,28 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from functools import wraps
-from importlib import import_module
+from inspect import BufferFlags
 from math import prod
 from types import FrameType
-from typing import Any, SupportsIndex, TypeVar, cast
+from typing import Any, SupportsIndex, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from einfuse import autograd, dtypes, formulas
 from einfuse.autograd import Leaf, Origin, Tracked
-from einfuse.errors import CopyError, ElementError, GradientError, OperandError, ShapeError
+from einfuse.errors import (
+    CopyError,
+    ElementError,
+    ExchangeError,
+    GradientError,
+    OperandError,
+    ShapeError,
+)
 from einfuse.execute import copies
-from einfuse.execute.export import export, suits_torch
-from einfuse.execute.site import Site, active_trace
+from einfuse.execute.export import export, unfit_for_torch
+from einfuse.execute.site import Site, active
+from einfuse.lazy import load
 from einfuse.memory import cuda_interface, devices, host
 from einfuse.memory.borrow import borrow
 from einfuse.memory.view import RawView
@@ -29,15 +37,14 @@ from einfuse.program import indexing
 from einfuse.program.graph import Input
 
 _new = object.__new__
-Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def _traceable(method: Method) -> Method:
+def _traceable[Method: Callable[..., Any]](method: Method) -> Method:
     """Inside a fused function, a captured tensor's views and writes are recorded like any other's."""
 
     @wraps(method)
     def call(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if trace := active_trace.get():
+        if trace := active.trace:
             return getattr(trace.lift(self), method.__name__)(*args, **kwargs)
         return method(self, *args, **kwargs)
 
@@ -132,7 +139,7 @@ class Tensor(Operators):
 
     def _derived(self, view: RawView, site: Callable[[], Site]) -> Tensor:
         """A view or a copy of this tensor. `site` says what it is, in case that has to be recorded."""
-        origin = self._history() if autograd.is_recording.get() else None
+        origin = self._history() if autograd.is_recording() else None
         if origin is not None:
             program = site().program(dtypes.NUMPY, (Input(self._view.dtype, self.ndim),))
             (origin,) = autograd.record(program, [Tracked(self._view, origin)])
@@ -175,7 +182,7 @@ class Tensor(Operators):
         device = devices.parse_device(device)
         if device == self.device:
             return self
-        origin = self._history() if autograd.is_recording.get() else None
+        origin = self._history() if autograd.is_recording() else None
         return Tensor._of(autograd.move(Tracked(self._view, origin), device))
 
     @_traceable
@@ -208,7 +215,7 @@ class Tensor(Operators):
         part, storage = self._view if key is ... else self._view.sliced(window), self._view.storage
         source = Tracked(borrow(value, dtype=self._view.dtype))
         origin = None
-        if autograd.is_recording.get() and self._view.dtype.is_inexact:
+        if autograd.is_recording() and self._view.dtype.is_inexact:
             if isinstance(value, Tensor):
                 source = Tracked(source.view, value._history())
                 # `x[key] += y` has just written this very part, through a view.
@@ -302,7 +309,7 @@ class Tensor(Operators):
 
     def backward(self, gradient: Any = None) -> None:
         """Add to the `grad` of each variable that this was computed from. If it raises, none has changed."""
-        with autograd.recording(False):
+        with autograd.paused():
             for leaf, share in autograd.gradients(*self._seed(gradient)).items():
                 assert isinstance(leaf, Leaf)
                 leaf.gradient = autograd.add(leaf.gradient and Tracked(leaf.gradient), share).view
@@ -316,7 +323,7 @@ class Tensor(Operators):
         return self.numpy()
 
     def _refuse_losing_gradient(self) -> None:
-        if autograd.is_recording.get() and self._history():
+        if autograd.is_recording() and self._history():
             raise GradientError(
                 "NumPy, or a list, would lose this tensor's gradient; use einfuse's functions, such as stack, "
                 "or detach() it"
@@ -360,15 +367,24 @@ class Tensor(Operators):
         return host.as_ndarray(self._view)
 
     def torch(self) -> Any:
-        """A torch tensor over the same memory; a copy if that is read-only or has a negative stride."""
-        view = self._view if suits_torch(self._view) else copies.copied(self._view)
-        tensor = import_module("torch").from_dlpack(Tensor._over(view))
-        return import_module("einfuse.memory.torch").watched(tensor, view.storage)
+        """A torch tensor over the same memory; a copy if that is read-only, misaligned or reversed."""
+        view = copies.copied(self._view) if unfit_for_torch(self._view) else self._view
+        tensor = load("torch").from_dlpack(Tensor._over(view))
+        return load("einfuse.memory.torch").watched(tensor, view.storage)
 
     def memoryview(self) -> builtins.memoryview:
         if self._view.dtype.is_foreign_to_numpy:
             raise ElementError(f"a memoryview cannot describe {self._view.dtype}; use numpy()")
         return self.numpy().data
+
+    def __buffer__(self, flags: int, /) -> builtins.memoryview:
+        # `torch.asarray` asks like this, and would drop the shape or misread the elements.
+        if flags == BufferFlags.WRITABLE and (self.ndim, self._view.dtype.name) != (1, "uint8"):
+            raise ExchangeError(
+                "a writable buffer was asked for with neither a shape nor a type; pass "
+                "t.memoryview() for the bytes, or use torch.as_tensor for a torch tensor"
+            )
+        return self.memoryview()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self.numpy(), dtype, copy=copy)
@@ -388,9 +404,9 @@ class Tensor(Operators):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        # torch writes to read-only memory and ends the process on a negative stride, and the protocol
-        # does not say who is asking.
-        for_torch = not suits_torch(self._view) and _is_torch_asking()
+        # torch writes to read-only memory and crashes on some other, and the protocol does not say
+        # who is asking.
+        for_torch = bool(unfit_for_torch(self._view)) and _is_torch_asking()
         return export(self._view, stream, max_version, dl_device, copy, for_torch=for_torch)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:

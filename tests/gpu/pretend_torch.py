@@ -1,4 +1,4 @@
-"""Gives a CPU build of torch real `cuda` tensors, over the stand-in's memory. It cannot be undone.
+"""Gives any build of torch real `cuda` tensors, over the stand-in's memory. It cannot be undone.
 
 Their operations run torch's CPU kernels, as work on the current stream.
 """
@@ -6,13 +6,15 @@ Their operations run torch's CPU kernels, as work on the current stream.
 import ctypes
 import subprocess
 import tempfile
-from functools import cache
+import warnings
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import einfuse as ef
+from einfuse.internals import torch as internals
 from einfuse.memory.dlpack_export import make_capsule
 from tests.gpu import pretend
 from tests.gpu.support import driver
@@ -128,6 +130,17 @@ def _record_stream(tensor, stream):
     pretend.Block.live.get(tensor.untyped_storage().data_ptr(), set()).add(stream.model)
 
 
+def _in_place_of_real_kernels():
+    """A CUDA build has kernels of its own, which come before any fallback, and need a driver."""
+    for full_name in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
+        space, _, name = full_name.partition("::")
+        if space == "aten":
+            packet, _, overload = name.partition(".")
+            operator = getattr(getattr(aten, packet), overload or "default")
+            if not operator.is_view and torch.Tag.inplace_view not in operator.tags:
+                yield name, partial(_compute, operator)
+
+
 def _register_guard():
     root = Path(torch.__file__).parent
     with tempfile.TemporaryDirectory() as folder:
@@ -144,16 +157,16 @@ def install():
     _register_guard()
 
     kernels, fallbacks = (torch.library.Library(space, "IMPL") for space in ("aten", "_"))
-    kernels.impl("empty_strided", _empty_strided, "CUDA")
-    kernels.impl("empty.memory_format", _empty, "CUDA")
-    kernels.impl("copy_", _copy, "CUDA")
+    own = {"empty_strided": _empty_strided, "empty.memory_format": _empty, "copy_": _copy}
     for name in _VIEWS:
-        view = getattr(aten, name).default
-        kernels.impl(name, lambda *args, view=view: view.redispatch(_CPU_KEY, *args), "CUDA")
+        own[name] = partial(getattr(aten, name).default.redispatch, _CPU_KEY)
+    with warnings.catch_warnings(action="ignore"):
+        for name, kernel in (dict(_in_place_of_real_kernels()) | own).items():
+            kernels.impl(name, kernel, "CUDA", allow_override=True)
     fallbacks.fallback(_compute, "CUDA")
 
     torch.Tensor.record_stream = _record_stream
-    torch._C._cuda_getCurrentRawStream = lambda index: Stream.current().handle
+    internals.current_stream_handle = lambda index: Stream.current().handle
     vars(torch.cuda).update(
         _lazy_init=lambda: None,
         _sleep=lambda cycles: None,

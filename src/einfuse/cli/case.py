@@ -17,7 +17,7 @@ from einfuse.errors import ArgumentError, NotationError
 from einfuse.execute.binding import require_memory
 from einfuse.program.notation import ELLIPSIS, MAX_RANK, parse_string
 
-Array = NDArray[Any]
+type Array = NDArray[Any]
 
 _SIZE = re.compile(r"\d{1,3}(,\d{3}){1,8}|\d[\d_]{0,24}|\d{1,9}(\.\d{1,9})?[eE]\+?\d\d?", re.ASCII)
 """A point needs an exponent and a comma needs three digits, so that neither can be misread."""

@@ -22,7 +22,7 @@ LONGEST_NAIVE_LOOP = 3e8
 DYNAMIC_OPERANDS = 16
 """The exact search takes exponential time."""
 
-Contenders = Iterator[tuple[str, Call]]
+type Contenders = Iterator[tuple[str, Call]]
 
 
 def best_path(subscripts: str, arrays: Sequence[Any]) -> Any:
@@ -116,7 +116,7 @@ def _pytblis(case: Case, arrays: Sequence[Array]) -> Contenders:
         yield "pytblis", partial(pytblis.einsum, case.subscripts, *arrays, optimize=path)
 
 
-Maker = Callable[[Case, Sequence[Array]], Contenders]
+type Maker = Callable[[Case, Sequence[Array]], Contenders]
 LIBRARIES: dict[str, Maker] = {
     "numpy": _numpy,
     "opt_einsum": _opt_einsum,

@@ -14,8 +14,8 @@ LONG_SECONDS = 2.0
 """A trial that has taken this long needs only two calls."""
 LEADERS = 3
 
-Call = Callable[[], object]
-Progress = Callable[[str], object]
+type Call = Callable[[], object]
+type Progress = Callable[[str], object]
 
 
 def median_seconds(call: Call, budget: float = TRIAL_SECONDS, give_up: float = inf) -> float:

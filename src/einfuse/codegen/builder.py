@@ -175,12 +175,16 @@ class Value:
     def load(self, type: Type) -> Value:
         return self.b.emit(type, f"load {type}, {self}, align {self.b.module.alignment(type)}")
 
+    def exchange(self, value: Value) -> Value:
+        """Store a value and give the one that was there, in one atomic step."""
+        return self.b.emit(value.type, f"atomicrmw xchg {self}, {value} acq_rel")
+
     def store(self, value: Value | int) -> None:
         value = self.b.word(value)
         self.b.do(f"store {value}, {self}, align {self.b.module.alignment(value.type)}")
 
 
-Index = Value | int
+type Index = Value | int
 """A 64-bit integer that may be known already."""
 
 

@@ -26,7 +26,7 @@ class Spot(NamedTuple):
     width: Width
 
 
-Point = tuple[Spot, ...]
+type Point = tuple[Spot, ...]
 
 
 class Tile(NamedTuple):

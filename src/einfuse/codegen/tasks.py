@@ -10,7 +10,7 @@ from einfuse.codegen.builder import Index
 from einfuse.codegen.scope import Block, Count, Frame, Scope
 from einfuse.planning.plan import Loop, Operation, Stage
 
-Visit = tuple[int, bool, Sequence[Operation]]
+type Visit = tuple[int, bool, Sequence[Operation]]
 """A depth, whether this is the way in or the way out, and what runs there."""
 
 

@@ -5,10 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
-
-P = ParamSpec("P")
-Result = TypeVar("Result")
+from typing import Any
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
@@ -31,7 +28,7 @@ def device_in_graph() -> str | None:
     return device
 
 
-def opaque(function: Callable[P, Result]) -> Callable[P, Result]:
+def opaque[**P, Result](function: Callable[P, Result]) -> Callable[P, Result]:
     name = function.__name__
     FUNCTIONS[name] = function
 

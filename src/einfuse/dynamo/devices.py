@@ -10,18 +10,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables.dicts import ConstDictVariable
-from torch._dynamo.variables.lazy import LazyVariableTracker
-from torch._dynamo.variables.lists import BaseListVariable
-from torch._dynamo.variables.tensor import TensorVariable
-from torch.utils._pytree import tree_leaves
+
+from einfuse.internals import dynamo
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def ambient_device() -> str | None:
     """That of the innermost function with tensors; a GPU if any of them is on one."""
-    frame: Any = InstructionTranslator.current_tx().output.current_tx
+    frame: Any = dynamo.current_translator().output.current_tx
     while frame is not None:
         tensors = [x for local in frame.symbolic_locals.values() for x in _tensors(local)]
         # A number on the host goes along with any device.
@@ -32,14 +28,16 @@ def ambient_device() -> str | None:
 
 
 def _tensors(variable: Any) -> Iterator[Any]:
-    if type(variable) is LazyVariableTracker:
+    if type(variable) is dynamo.LazyVariable:
         # Realising makes it a condition of the graph, which suits a tensor but not an unused number.
-        if variable.is_realized() or any(map(torch.is_tensor, tree_leaves(variable.peek_value()))):
+        if variable.is_realized() or any(
+            map(torch.is_tensor, dynamo.tree_leaves(variable.peek_value()))
+        ):
             variable = variable.realize()
     # isinstance would realise one that is still lazy.
-    if issubclass(kind := type(variable), TensorVariable):
+    if issubclass(kind := type(variable), dynamo.TensorVariable):
         yield variable
-    elif issubclass(kind, BaseListVariable | ConstDictVariable):
+    elif issubclass(kind, dynamo.ListVariable | dynamo.DictVariable):
         items = variable.items
         for item in items.values() if isinstance(items, dict) else items:
             yield from _tensors(item)

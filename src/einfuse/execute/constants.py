@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-from functools import lru_cache
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
@@ -11,9 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from einfuse import dtypes
+from einfuse.caches import budgeted
 from einfuse.errors import ArgumentError, ShapeError
 from einfuse.program import graph
-from einfuse.program.graph import Input, Pattern, Program
+from einfuse.program.graph import Input, Program
+from einfuse.program.pattern import Pattern
 
 MAX_NON_ZEROS, MAX_SPARSE_ELEMENTS = 1 << 18, 1 << 24
 FITS_ANY_TYPE = 127
@@ -33,12 +33,10 @@ class Sparse:
     """By digest, for tracers that can carry only text."""
 
     def __init__(self, values: NDArray[Any]) -> None:
-        dtype = {
-            "b": dtypes.BOOL,
-            "i": dtypes.SIGNED[8],
-            "u": dtypes.SIGNED[8],
-            "c": dtypes.COMPLEX128,
-        }.get(values.dtype.kind, dtypes.FLOAT64)
+        widest = {"b": "bool", "i": "int64", "u": "int64", "c": "complex128"}
+        dtype = dtypes.BY_NAME[widest.get(values.dtype.kind, "float64")]
+        if values.dtype.kind == "u" and values.max(initial=0) >= 1 << 63:
+            dtype = dtypes.UNSIGNED[8]
         if values.size > MAX_SPARSE_ELEMENTS or np.count_nonzero(values) > MAX_NON_ZEROS:
             raise ShapeError(
                 f"a sparse constant can have {MAX_SPARSE_ELEMENTS:,} elements, and {MAX_NON_ZEROS:,} "
@@ -46,10 +44,9 @@ class Sparse:
             )
         data = values.astype(dtype.numpy).tobytes()
         self.dense = np.frombuffer(data, dtype.numpy).reshape(values.shape)
-        positions = tuple(map(tuple, np.argwhere(self.dense).tolist()))
-        pattern = Pattern(values.shape, positions, tuple(self.dense[self.dense != 0].tolist()))
+        pattern = Pattern.of_array(self.dense, dtype)
         self.input = Input(dtype, values.ndim, weak=True, pattern=pattern)
-        self.digest = hashlib.sha256(repr((dtype, values.shape)).encode() + data).hexdigest()
+        self.digest = pattern.digest
         # The first with this digest is kept for as long as any other needs it to be found.
         self._first = self.known.get(self.digest)
         self.known.setdefault(self.digest, self)
@@ -98,7 +95,7 @@ def check_integers(program: Program, operands: tuple[Any, ...]) -> None:
             raise ArgumentError(f"the number {number} does not fit in {dtype}")
 
 
-@lru_cache(maxsize=1024)
+@budgeted(1024)
 def _integer_uses(program: Program) -> list[tuple[int, dtypes.DType]]:
     weak = {n for n, node in enumerate(program.inputs) if node.weak}
     return [

@@ -5,11 +5,10 @@ from __future__ import annotations
 import ctypes
 from array import array
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
-import numpy as np
-
+from einfuse import caches
 from einfuse.codegen.gpu.launches import CUBLAS_ERRORS, MISALIGNED
 from einfuse.codegen.kernel import BAD_INDEX
 from einfuse.errors import DeviceError
@@ -21,12 +20,14 @@ from einfuse.memory.devices import CPU, device_index
 from einfuse.memory.streams import Stream
 from einfuse.memory.view import RawView
 from einfuse.planning.signature import Layout
-from einfuse.program.graph import Input, Program
+from einfuse.program.graph import Program
+from einfuse.program.pattern import Pattern
 from einfuse.runtime.cuda import cublas, driver
 from einfuse.runtime.cuda.device import get_device
 from einfuse.runtime.support import words
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * 5)
+_uploads: WeakKeyDictionary[Pattern, dict[tuple[Layout, int], RawView]] = WeakKeyDictionary()
 
 
 def is_uniform(layout: Layout) -> bool:
@@ -72,7 +73,7 @@ class Launch:
         touched = self.binding.executable.requirements.touched
         self._numbers = [n for n in by_value if n in touched]
         self._sparse = [
-            (n, _uploaded(program.inputs[n], problem.layouts[n], self.device.index).address)
+            (n, _uploaded(program.inputs[n].pattern, problem.layouts[n], self.device.index))
             for n in on_host
             if n in touched and n not in by_value
         ]
@@ -149,19 +150,22 @@ class Launch:
         driver.refuse(-status, "launching a kernel")
 
 
-@cache
-def _uploaded(constant: Input, layout: Layout, index: int) -> RawView:
-    """A sparse constant that a kernel reads as an array. It stays, as the kernel does.
+def _uploaded(pattern: Pattern | None, layout: Layout, index: int) -> int:
+    """The address of a sparse constant that a kernel reads as an array. It lasts as the pattern does.
 
     The upload has finished on return, so any stream can read it without waiting for another.
     """
-    assert constant.pattern is not None
-    values = np.zeros(layout.shape, layout.dtype.numpy)
-    for position, value in zip(constant.pattern.positions, constant.pattern.values, strict=True):
-        values[position] = value
-    view = gpu.allocate(layout, Stream(index))
-    gpu.transfer(view, host.adopt(values))
-    return view
+    assert pattern is not None
+    views = _uploads.setdefault(pattern, {})
+    if (layout, index) not in views:
+        values = pattern.dense().astype(layout.dtype.numpy)
+        caches.charge(values.nbytes)
+        view = gpu.allocate(layout, Stream(index))
+        gpu.transfer(view, host.adopt(values))
+        # As for lent memory, we do not know which streams are reading it when it goes.
+        view.storage.pin()
+        views.setdefault((layout, index), view)
+    return views[layout, index].address
 
 
 def as_device_array(array: Any, framework: Framework, place: str) -> Any:

@@ -13,9 +13,15 @@ from einfuse.runtime.cuda.device import LEGACY_STREAM
 _NO_SYNCHRONISATION = -1
 
 
-def suits_torch(view: RawView) -> bool:
-    """torch has neither read-only tensors nor negative strides."""
-    return not view.readonly and min(view.strides, default=0) >= 0
+def unfit_for_torch(view: RawView) -> str | None:
+    """What torch would get wrong about some memory, if anything."""
+    if view.readonly:
+        return "torch has no read-only tensors"
+    if min(view.strides, default=0) < 0:
+        return "torch has no negative strides"
+    if not view.is_aligned:
+        return f"torch needs {view.dtype} to start at a multiple of {view.dtype.size} bytes"
+    return None
 
 
 def export(
@@ -43,8 +49,10 @@ def export(
     reason = None
     if there != here:
         reason = f"the tensor is on {here}"
-    elif for_torch and not suits_torch(view):
-        reason = "torch has neither read-only tensors nor negative strides"
+    elif here != CPU and not view.is_aligned:
+        gpu.refuse_misaligned(view)
+    elif for_torch:
+        reason = unfit_for_torch(view)
     if reason and copy is False:
         raise CopyError(f"{reason}, and copy=False forbids a copy")
     is_copy = bool(reason or copy)

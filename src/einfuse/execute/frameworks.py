@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Collection, Sequence
-from functools import cache, partial
-from importlib import import_module
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from zlib import crc32
 
@@ -20,6 +19,7 @@ from einfuse.execute.constants import (
     constant_input,
     is_constant,
 )
+from einfuse.lazy import load
 from einfuse.memory import gpu, host, ndarray
 from einfuse.memory.borrow import MAX_KNOWN_TYPES, borrow, is_exporter
 from einfuse.memory.devices import CPU
@@ -211,14 +211,14 @@ def stamp_of(view: RawView, closely: bool) -> object:
 
 
 NUMPY, EXPORTERS, RAW_VIEWS = Framework(), Exporters(), RawViews()
-_by_type: dict[type, Framework] = dict.fromkeys(
-    (np.ndarray, list, tuple, type(None), Sparse, *NUMBER_INPUTS), NUMPY
-) | {RawView: RAW_VIEWS}
+_by_type: dict[type, Framework] = {
+    RawView: RAW_VIEWS,
+    **dict.fromkeys((np.ndarray, list, tuple, type(None), Sparse, *NUMBER_INPUTS), NUMPY),
+}
 
 
-@cache
 def _adapter(module: str) -> Framework:
-    framework: Framework = import_module(module).FRAMEWORK
+    framework: Framework = load(module).FRAMEWORK
     return framework
 
 

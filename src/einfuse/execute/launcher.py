@@ -6,11 +6,11 @@ stored under a key only after Python has checked such a call, so finding one is 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Sequence, Sized
 from time import CLOCK_MONOTONIC
 from typing import Any, NamedTuple, NoReturn
 
+from einfuse import caches
 from einfuse.codegen.builder import (
     I1,
     I8,
@@ -34,7 +34,7 @@ from einfuse.memory import ndarray
 from einfuse.planning.signature import Layout
 from einfuse.program.notation import MAX_RANK
 from einfuse.program.terms import MAX_NODES
-from einfuse.runtime import kernels, pool, support
+from einfuse.runtime import jit, kernels, pool, support
 from einfuse.runtime.support import address_of, external, field, none, null, release, retain
 
 MAX_RECORDS = 4096
@@ -103,9 +103,11 @@ exporters: dict[type, bytes] = {}
 spare_scratch: list[object] = [None]
 kernels.on_eviction.append(records.clear)
 pool.on_change.append(records.clear)
+caches.on_clear.append(records.clear)
 
 
-def remember(key: object, record: Record) -> None:
+def remember(key: Sized, record: Record) -> None:
+    caches.charge(len(key) + len(record.header))
     if len(records) >= MAX_RECORDS:
         records.clear()
     records[key] = record
@@ -118,7 +120,7 @@ class Launcher(NamedTuple):
     key: Callable[[object, tuple[Any, ...], Any], bytes | None]
 
 
-@cache
+@jit.once
 def launcher() -> Launcher:
     module = Module()
     _emit_describe(module)
@@ -232,10 +234,15 @@ def _emit_launch(module: Module) -> None:
     with module.function("launch", POINTER, support.BUILTIN_PARAMETERS) as b:
         state, arguments, given = b.arguments
         key, addresses = _describe_call(b, state, arguments)
-        found = Variable(external(b, "PyDict_GetItem", POINTER, _item(state, _RECORDS), key))
+        found = Variable(null(b))
         with b.when(given > 3, [found]):
-            found.value = field(arguments, 3)
-        record, block = retain(found.value), Variable(addresses)
+            found.value = retain(field(arguments, 3))
+        with b.when(given <= 3, [found]):
+            # A reference of our own, since another thread may empty the records at any time.
+            found.value = external(b, "PyObject_GetItem", POINTER, _item(state, _RECORDS), key)
+            with b.when(found.value.equals(0)):
+                external(b, "PyErr_Clear", VOID)
+        record, block = found.value, Variable(addresses)
 
         def leave_if(condition: Value, outcome: Callable[[], Value], *held: Value) -> None:
             with b.when(condition):
@@ -304,18 +311,19 @@ def _emit_run(module: Module) -> None:
     """`run(state, header, addresses)` calls a kernel with scratch, and says whether it succeeded."""
     with module.function("run", I1, [POINTER] * 3, internal=True) as b:
         state, header, addresses = b.arguments
-        size, spare = field(header, _SCRATCH_BYTES, I64), _item(state, _SPARE)
+        size = field(header, _SCRATCH_BYTES, I64)
         scratch, data = Variable(null(b)), Variable(null(b))
 
-        def keep(array: Value) -> None:
-            external(b, "PyList_SetItem", I32, spare, 0, retain(array))
+        def swap_spare(array: Value) -> Value:
+            """Trade one reference for another in one step, so that no two threads get the same."""
+            return support.list_items(_item(state, _SPARE)).exchange(array)
 
         with b.when(size > 0, [scratch, data]):
-            kept = external(b, "PyList_GetItem", POINTER, spare, 0)
+            kept = swap_spare(retain(none(b)))
             with b.when(kept.differs(none(b)), [scratch]):
                 with b.when((kept + ndarray.SHAPE).load(POINTER).load(I64) >= size, [scratch]):
                     scratch.value = retain(kept)
-                    keep(none(b))
+            release(kept)
             with b.when(scratch.value.equals(0), [scratch]):
                 boxed = external(b, "PyLong_FromLongLong", POINTER, size)
                 with b.when(boxed.differs(0), [scratch]):
@@ -332,7 +340,7 @@ def _emit_run(module: Module) -> None:
         with b.when(is_long):
             external(b, "PyEval_RestoreThread", VOID, thread.value)
         with b.when((size > 0) & (size <= KEPT_SCRATCH_BYTES)):
-            keep(scratch.value)
+            release(swap_spare(retain(scratch.value)))
         release(scratch.value)
         with b.when(status.equals(BAD_INDEX)):
             details = [

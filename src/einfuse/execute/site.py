@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from einfuse import dtypes
+from einfuse.caches import budgeted
 from einfuse.errors import ArgumentError, DTypeError, ShapeError
 from einfuse.execute import constants
 from einfuse.execute.binding import Options, Problem, overlap_spans, require_memory
@@ -34,13 +34,18 @@ from einfuse.program.dimensions import infer_dimensions
 from einfuse.program.graph import Input, Program
 from einfuse.program.terms import MAX_NODES, Graph, Term
 
-MAX_KNOWN_CALLS = 128
-
-Formula = Callable[[Graph, Input | None], Sequence[Term]]
+type Formula = Callable[[Graph, Input | None], Sequence[Term]]
 """Gives the results, in terms of the graph's inputs. It is also told the type of `out`, if any."""
 
-active_trace: ContextVar[Any] = ContextVar("active_trace", default=None)
-"""While the body of a fused function runs, what every call is to be recorded by."""
+
+class _Tracing(threading.local):
+    """Not a context variable, which a new thread may inherit."""
+
+    trace: Any = None
+    """While the body of a fused function runs, what every call is to be recorded by."""
+
+
+active = _Tracing()
 
 
 class Call(NamedTuple):
@@ -66,18 +71,16 @@ class Site:
     """Whether torch's autocast lowers its precision, as it does a matrix product's."""
     differentiates_writes: bool = False
     """Whether `out` may take a result that needs a gradient, as an in-place operation may in torch."""
-    _programs: dict[object, Program] = field(default_factory=dict, init=False)
-    _tokens: dict[object, object] = field(default_factory=dict, init=False)
 
     def __call__(self, operands: tuple[Any, ...], out: Any = None) -> Any:
-        result = None if active_trace.get() else launcher().launch(self, operands, out)
+        result = None if active.trace else launcher().launch(self, operands, out)
         return self.run(operands, out) if result is None else result
 
     def run(self, operands: tuple[Any, ...], out: Any) -> Any:
         """The call that the launcher could not make alone."""
         if len(operands) > MAX_NODES:
             raise ArgumentError(f"there are {len(operands)} operands; the limit is {MAX_NODES}")
-        if trace := active_trace.get():
+        if trace := active.trace:
             return trace.intercept(self, operands, out)
         if out is None and operands:
             if (result := framework_of(operands[0]).shortcut(self, operands)) is not None:
@@ -142,25 +145,22 @@ class Site:
         """What the launcher knows a call by, beyond what it can see in the arrays."""
         if framework.is_native and not known:
             return self
-        key = framework, framework.promotion, known
-        return self._tokens.get(key) or _kept(self._tokens, key, object())
+        return _token(self, framework, framework.promotion, known)
 
+    @budgeted(8192)
     def program(
         self, promotion: dtypes.Promotion, inputs: tuple[Input, ...], out: Input | None = None
     ) -> Program:
-        key = promotion, inputs, out
-        if (program := self._programs.get(key)) is None:
-            if isinstance(self.formula, Program):
-                program = self.formula
-            else:
-                graph = Graph(inputs, promotion)
-                program = graph.finish(self.formula(graph, out))
-            dtype = program.nodes[program.results[0]].dtype
-            if out is not None and not dtypes.can_cast(dtype, out.dtype, self.casting):
-                raise DTypeError(
-                    f"the result cannot be cast from {dtype} to {out.dtype} with casting={self.casting!r}"
-                )
-            _kept(self._programs, key, program)
+        if isinstance(self.formula, Program):
+            program = self.formula
+        else:
+            graph = Graph(inputs, promotion)
+            program = graph.finish(self.formula(graph, out))
+        dtype = program.nodes[program.results[0]].dtype
+        if out is not None and not dtypes.can_cast(dtype, out.dtype, self.casting):
+            raise DTypeError(
+                f"the result cannot be cast from {dtype} to {out.dtype} with casting={self.casting!r}"
+            )
         return program
 
     def recorded_program(
@@ -238,11 +238,9 @@ def read_operands(
     )
 
 
-def _kept(known: dict[object, Any], key: object, value: object) -> object:
-    """Each sparse constant makes another key, so these cannot be left to grow."""
-    if len(known) >= MAX_KNOWN_CALLS:
-        known.clear()
-    return known.setdefault(key, value)
+@budgeted(8192)
+def _token(*_: object) -> object:
+    return object()
 
 
 def check_out_shape(shape: Sequence[int], wanted: Sequence[int]) -> None:
@@ -257,7 +255,7 @@ def check_distinct_elements(out: Layout) -> None:
         )
 
 
-@lru_cache(maxsize=2048)
+@budgeted(2048)
 def site_of(program: Program) -> Site:
     return Site(program, casting="unsafe")
 

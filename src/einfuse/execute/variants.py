@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 from itertools import chain
 from math import log2
 from typing import NamedTuple
 
+from einfuse.caches import budgeted
 from einfuse.planning.plan import Requirements
 from einfuse.planning.signature import Layout, Signature, make_signature
 from einfuse.planning.sizes import evaluate
@@ -112,7 +113,7 @@ class Specialiser:
         return frozenset(variable - dimensions.fixed)
 
 
-@lru_cache(maxsize=1024)
+@budgeted(1024)
 def specialiser(program: Program, settings: Settings) -> Specialiser:
     return Specialiser(program, settings)
 

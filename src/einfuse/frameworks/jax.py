@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache, partial
+from functools import cache, partial
 from time import monotonic
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
-from einfuse import dtypes
+from einfuse import caches, dtypes
+from einfuse.caches import budgeted
 from einfuse.dtypes import DType
 from einfuse.errors import DeviceError, DTypeError, GradientError, OperandError
 from einfuse.execute.copies import copied
@@ -21,6 +20,7 @@ from einfuse.execute.device import common_device
 from einfuse.execute.frameworks import EXPORTERS, FOREIGN_RANK, Framework, as_readable, framework_of
 from einfuse.execute.site import Call, Site, results_of, site_of
 from einfuse.frameworks.xla import call_kernel
+from einfuse.internals import jax as internals
 from einfuse.memory import layouts
 from einfuse.memory.devices import CPU
 from einfuse.memory.view import RawView
@@ -37,6 +37,7 @@ SHORT_SECONDS, HABIT_CALLS, MAX_HABITS = 1e-3, 200, 1024
 
 _habits: dict[object, int | Callable[..., Any]] = {}
 """For a site and the types of its operands, how often it has been called, and then its jitted form."""
+caches.on_clear.append(_habits.clear)
 
 
 class JaxPromotion(dtypes.Promotion):
@@ -65,15 +66,15 @@ class Jax(Framework):
     def shortcut(self, site: Site, operands: Sequence[Any]) -> Any:
         """Reading and making JAX's arrays takes ten times as long as JAX's own dispatch of a call."""
         for x in operands:
-            if type(x) is not _concrete_type() or x.is_deleted():
+            if type(x) is not internals.ConcreteArray or x.is_deleted():
                 return None
-        jitted = _habits.get((site, *[x.aval for x in operands]))
+        jitted = _habits.get((site, *map(internals.type_of, operands)))
         return jitted(*operands) if callable(jitted) else None
 
     def intercept(self, site: Site, operands: Sequence[Any], out: Any) -> Any:
         if out is not None:
             return None
-        is_traced = any(isinstance(operand, jax.core.Tracer) for operand in operands)
+        is_traced = any(isinstance(operand, internals.Tracer) for operand in operands)
         values = [
             x if isinstance(x, jax.Array) else _lent(as_readable(x, f"operand {n}"))
             for n, x in enumerate(operands)
@@ -95,7 +96,7 @@ class Jax(Framework):
         )
 
     def readable(self, operand: Any, subject: str) -> Any:
-        if isinstance(operand, jax.core.Tracer):
+        if isinstance(operand, internals.Tracer):
             raise GradientError(
                 f"{subject} is being traced by JAX, so the result must be a JAX array"
             )
@@ -115,19 +116,13 @@ class Jax(Framework):
 def _note_habit(site: Site, operands: Sequence[Any], program: Program) -> None:
     # XLA would report a bad index late, and in its own words.
     looks_up = any(isinstance(node, Gather | Scatter) for node in program.nodes)
-    if looks_up or any(type(x) is not _concrete_type() for x in operands):
+    if looks_up or any(type(x) is not internals.ConcreteArray for x in operands):
         return
     if len(_habits) >= MAX_HABITS:
         _habits.clear()
-    key = site, *[x.aval for x in operands]
+    key = site, *map(internals.type_of, operands)
     if isinstance(count := _habits.get(key, 0), int):
         _habits[key] = count + 1 if count < HABIT_CALLS else jax.jit(lambda *xs: site.run(xs, None))
-
-
-@cache
-def _concrete_type() -> Any:
-    with jax.core.eval_context():
-        return type(_adopt(np.zeros(1, bool)))
 
 
 def _adopt(array: Any) -> Any:
@@ -188,7 +183,7 @@ def _require_representable(dtype: DType) -> None:
 
 
 FRAMEWORK = Jax()
-primitive = Primitive("einfuse")
+primitive = internals.Primitive("einfuse")
 primitive.multiple_results = True
 
 
@@ -237,7 +232,7 @@ def _run_through_xla(program: Program, operands: Sequence[Any], places: Sequence
         return _jitted(program)(*operands)
 
 
-@lru_cache(maxsize=1024)
+@budgeted(1024)
 def _jitted(program: Program) -> Any:
     return jax.jit(partial(primitive.bind, program=program))
 
@@ -246,7 +241,9 @@ def _abstract(*operands: Any, program: Program) -> list[Any]:
     shapes = infer_shapes(program, [operand.shape for operand in operands])
     for result in program.results:
         _require_representable(program.nodes[result].dtype)
-    found = [jax.core.ShapedArray(shapes[n], program.nodes[n].dtype.numpy) for n in program.results]
+    found = [
+        internals.ShapedArray(shapes[n], program.nodes[n].dtype.numpy) for n in program.results
+    ]
     if not operands or not (model := operands[0]).manual_axis_type.varying:
         return found
     return [
@@ -263,7 +260,7 @@ def _push_forward(
 ) -> tuple[Any, Any]:
     results = _bind(*primals, program=program)
     given = tuple(
-        not isinstance(t, ad.Zero) and node.dtype.is_inexact
+        not isinstance(t, internals.Zero) and node.dtype.is_inexact
         for t, node in zip(tangents, program.inputs, strict=True)
     )
     linear = tangent_program(program, given)
@@ -272,7 +269,7 @@ def _push_forward(
     return results, [
         next(found)
         if program.nodes[n].dtype.is_inexact
-        else ad.Zero(jax.typeof(result).to_tangent_aval())
+        else internals.Zero(jax.typeof(result).to_tangent_aval())
         for n, result in zip(program.results, results, strict=True)
     ]
 
@@ -280,8 +277,8 @@ def _push_forward(
 def _transpose(cotangents: Sequence[Any], *operands: Any, program: Program) -> list[Any]:
     """JAX transposes without conjugating, where our backward pass conjugates."""
     wanted, given = (
-        tuple(map(ad.is_undefined_primal, operands)),
-        tuple(not isinstance(c, ad.Zero) for c in cotangents),
+        tuple(map(internals.is_undefined_primal, operands)),
+        tuple(not isinstance(c, internals.Zero) for c in cotangents),
     )
     # The Program is linear in the unknown operands, so only their shapes are used.
     known = [
@@ -305,9 +302,11 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], *, program: Program) ->
 # Under a transformation, constants and seeds are made on the default device, wherever the rest are.
 primitive.def_impl(partial(_run_now, may_move=True))
 primitive.def_abstract_eval(_abstract)
-ad.primitive_jvps[primitive] = _push_forward
-ad.primitive_transposes[primitive] = _transpose
-batching.primitive_batchers[primitive] = _batch
+internals.jvp_rules[primitive] = _push_forward
+internals.transpose_rules[primitive] = _transpose
+internals.batching_rules[primitive] = _batch
 for _platform in ("cpu", "cuda"):
-    _lowering = mlir.lower_fun(partial(call_kernel, platform=_platform), multiple_results=True)
-    mlir.register_lowering(primitive, _lowering, platform=_platform)
+    _lowering = internals.lower_function(
+        partial(call_kernel, platform=_platform), multiple_results=True
+    )
+    internals.register_lowering(primitive, _lowering, platform=_platform)

@@ -40,7 +40,7 @@ class Own(Exporters):
 
     def intercept(self, site: Site, operands: Sequence[Any], out: Any) -> Any:
         tensors = [x for x in (*operands, out) if isinstance(x, Tensor)]
-        if not autograd.is_recording.get() or not any([tensor._history() for tensor in tensors]):
+        if not autograd.is_recording() or not any([tensor._history() for tensor in tensors]):
             return None
         tracked = [_track(operand, f"operand {n}", out) for n, operand in enumerate(operands)]
         values = [Tensor._over(operand.view) for operand in tracked]
@@ -55,7 +55,7 @@ class Own(Exporters):
         return COPY((results[0].detach(),), out)
 
     def is_recording(self) -> bool:
-        return autograd.is_recording.get()
+        return autograd.is_recording()
 
     def stamp(self, operand: Tensor, closely: bool) -> object:
         return stamp_of(operand._view, closely)

@@ -17,13 +17,13 @@ from einfuse.execute.site import COPY, Site, check_out_shape
 from einfuse.frameworks import torch_graph
 from einfuse.frameworks.torch_graph import is_opaque, is_watched, needs_gradient
 from einfuse.frameworks.torch_kernels import PLAIN_TYPES, TorchKernels, has_its_memory
+from einfuse.internals.torch import is_autocasting, version_of
 from einfuse.memory.borrow import borrow
 from einfuse.memory.view import RawView
 from einfuse.program.indexing import read_axes
 from einfuse.tensor import Tensor
 
 _default_type = torch.get_default_dtype
-_is_autocasting = torch._C._is_any_autocast_enabled
 
 
 class Torch(TorchKernels):
@@ -33,9 +33,7 @@ class Torch(TorchKernels):
     def intercept(self, site: Site, operands: Sequence[Any], out: Any) -> Any:
         tensors = [x for x in (*operands, out) if isinstance(x, torch.Tensor)]
         differentiates = any(map(needs_gradient, tensors))
-        if not (
-            differentiates or is_watched() or _is_autocasting() or any(map(is_opaque, tensors))
-        ):
+        if not (differentiates or is_watched() or is_autocasting() or any(map(is_opaque, tensors))):
             return None
         if out is not None and differentiates and not site.differentiates_writes:
             raise GradientError(
@@ -81,7 +79,7 @@ class Torch(TorchKernels):
             return (
                 None if is_watched() or is_opaque(operand) else stamp_of(borrow(operand), closely)
             )
-        return operand._version
+        return version_of(operand)
 
     def readable(self, operand: torch.Tensor, subject: str) -> torch.Tensor:
         if is_watched() or is_opaque(operand) or needs_gradient(operand):
@@ -118,7 +116,7 @@ def _is_frozen(tensor: torch.Tensor) -> bool:
 
 def _are_plain(operands: Sequence[Any]) -> bool:
     """Whether the tensors among these mean just what their memory holds."""
-    if is_watched() or _is_autocasting():
+    if is_watched() or is_autocasting():
         return False
     for x in operands:
         if type(x) in PLAIN_TYPES and (

@@ -14,26 +14,29 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from einfuse.frameworks.torch_kernels import PLAIN_TYPES, run_kernel
+from einfuse.internals.torch import (
+    are_transforms_active,
+    count_dispatch_modes,
+    forward_mode_enabled,
+    is_in_forward_mode,
+    is_tracing,
+)
 from einfuse.program.batching import batched_program
 from einfuse.program.derivative import backward_program, tangent_program
 from einfuse.program.graph import Program
 from einfuse.program.serial import from_text, to_text
 from einfuse.program.shapes import infer_shapes
 
-_transforms_active = torch._C._are_functorch_transforms_active
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_tracing = torch._C._is_tracing
-
 
 def is_watched() -> bool:
     """Whether torch is following operations in some way that reading memory would get around."""
-    return _transforms_active() or _dispatch_modes() > 0 or _is_tracing()
+    return are_transforms_active() or count_dispatch_modes() > 0 or is_tracing()
 
 
 def needs_gradient(tensor: Tensor) -> bool:
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    return is_in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def is_opaque(tensor: Tensor) -> bool:
@@ -43,10 +46,10 @@ def is_opaque(tensor: Tensor) -> bool:
 
 
 def run(program: Program, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    if is_watched() or forward_ad._current_level >= 0 or any(map(is_opaque, tensors)):
-        return _Anywhere.apply(program, *tensors)  # type: ignore[no-any-return, no-untyped-call]
+    if is_watched() or is_in_forward_mode() or any(map(is_opaque, tensors)):
+        return _Anywhere.apply(program, *tensors)  # type: ignore[no-any-return]
     if any(map(needs_gradient, tensors)):
-        return _Eagerly.apply(program, *tensors)  # type: ignore[no-any-return, no-untyped-call]
+        return _Eagerly.apply(program, *tensors)  # type: ignore[no-any-return]
     return run_kernel(program, tensors)
 
 
@@ -144,7 +147,7 @@ class _Anywhere(torch.autograd.Function):
             for t, node in zip(tangents, inputs, strict=True)
         )
         # torch turns forward mode off in here, which would lose the tangents of any outer level.
-        with forward_ad._set_fwd_grad_enabled(True):
+        with forward_mode_enabled(True):
             primals = [forward_ad.unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
             seeds = [tangent for tangent, has in zip(tangents, given, strict=True) if has]
             program = tangent_program(ctx.program, given)

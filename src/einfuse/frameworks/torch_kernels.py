@@ -17,6 +17,7 @@ from einfuse.errors import DeviceError, DTypeError, OperandError, ShapeError
 from einfuse.execute import launcher
 from einfuse.execute.frameworks import Framework
 from einfuse.execute.site import Call, results_of, site_of
+from einfuse.internals.torch import EXTENSION_FILE, is_lazy_zero
 from einfuse.memory import dlpack, ndarray
 from einfuse.memory.devices import CPU
 from einfuse.memory.streams import Stream
@@ -90,7 +91,7 @@ def has_its_memory(tensor: torch.Tensor) -> bool:
 
 @cache
 def _openmp_team() -> int | None:
-    library = ctypes.CDLL(torch._C.__file__)
+    library = ctypes.CDLL(EXTENSION_FILE or None)
     if not torch.backends.openmp.is_available() or not hasattr(library, "GOMP_parallel"):
         return None
     functions = library.GOMP_parallel, library.omp_get_thread_num
@@ -122,9 +123,7 @@ class TorchKernels(Framework):
 
     def readable(self, operand: torch.Tensor, subject: str) -> torch.Tensor:
         self.describe(operand, subject)
-        tensor = (
-            operand.clone() if operand._is_zerotensor() else operand.resolve_conj().resolve_neg()
-        )
+        tensor = operand.clone() if is_lazy_zero(operand) else operand.resolve_conj().resolve_neg()
         if tensor.numel() and not (has_its_memory(tensor) and tensor.data_ptr()):
             raise OperandError(
                 f"{subject} has no memory for its elements; its storage was freed or shrunk"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import jax
@@ -92,7 +91,7 @@ def _device() -> Device:
     return get_device(jax.local_devices()[0].local_hardware_id or 0)
 
 
-@cache
+@jit.once
 def handler(platform: str) -> int:
     """The address of the function that XLA calls, which this also registers."""
     module = Module()

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import reprlib
-from functools import lru_cache, partial
+from functools import partial
 from math import inf
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from einfuse import dtypes, formulas
+from einfuse import caches, dtypes, formulas
+from einfuse.caches import budgeted
 from einfuse.dynamo import FUNCTIONS, call_in_graph, is_compiling, opaque
 from einfuse.errors import ArgumentError, DTypeError, NotationError, OperandError
 from einfuse.execute.binding import Options
 from einfuse.execute.frameworks import shape_of
 from einfuse.execute.launcher import launcher
-from einfuse.execute.site import COPY, Site, active_trace, check_out_shape
+from einfuse.execute.site import COPY, Site, active, check_out_shape
 from einfuse.functions import paths
+from einfuse.functions.slices import contract_in_slices
 from einfuse.planning.network import Network
 from einfuse.program.graph import Input, Path
 from einfuse.program.indexing import read_integers
@@ -27,9 +29,9 @@ from einfuse.program.statements import parse_statement
 MAX_SITES = 2048
 _CASTINGS = ("no", "equiv", "safe", "same_kind", "unsafe")
 
-_active_trace = active_trace.get
 _plain_sites: dict[str, Site] = {}
 """The sites of calls with no options, which are most calls and must be the quickest."""
+caches.on_clear.append(_plain_sites.clear)
 
 
 def einsum(
@@ -78,12 +80,10 @@ def einsum(
             subscripts, operands, dtype, order, casting, optimize, memory_limit
         )
         if executor is not None:
-            from einfuse.functions.slices import contract_in_slices
-
             return contract_in_slices(site, operands, out, executor)
         if type(out) is np.ndarray and casting == "safe" and optimize in ("greedy", "optimal"):
             return _write_if_exact(site, operands, out)
-    result = None if _active_trace() else _launch(site, operands, out)
+    result = None if active.trace else _launch(site, operands, out)
     return site.run(operands, out) if result is None else result
 
 
@@ -128,7 +128,7 @@ def contract(statement: str, output: Any, /, *inputs: Any) -> Any:
     return site((output, *inputs), output)
 
 
-@lru_cache(maxsize=MAX_SITES)
+@budgeted(MAX_SITES)
 def _statement_site(statement: str) -> tuple[Site, int]:
     parsed = parse_statement(statement)
     return formulas.statement(parsed), len(parsed.terms)
@@ -215,7 +215,7 @@ def _network(subscripts: str | Subscripts, operands: tuple[Any, ...]) -> Network
     return network
 
 
-@lru_cache(maxsize=MAX_SITES)
+@budgeted(MAX_SITES)
 def _site(
     subscripts: str | Subscripts,
     dtype: dtypes.DType | None,

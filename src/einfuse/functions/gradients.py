@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from einfuse import autograd
 from einfuse.creation import asarray, zeros
 from einfuse.errors import GradientError, TracingError
-from einfuse.execute.site import active_trace
+from einfuse.execute.site import active
 from einfuse.memory.storage import storage_stats
 from einfuse.tensor import Tensor
 from einfuse.tracing.tracer import Tracer
@@ -35,14 +35,14 @@ def variable(data: Any, dtype: Any = None) -> Tensor:
     >>> x.grad
     Tensor([2., 4.], dtype=float64)
     """
-    if active_trace.get():
+    if active.trace:
         raise TracingError("a variable must be made outside a fused function")
     return constant(data, dtype)._as_variable()
 
 
 def no_grad() -> AbstractContextManager[None]:
     """A context, or a decorator, in which this thread records nothing."""
-    return autograd.recording(False)
+    return autograd.paused()
 
 
 def grad(output: Tensor, inputs: Tensor | Sequence[Tensor]) -> Any:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import operator
 import reprlib
 from collections.abc import Hashable, Sequence
-from functools import lru_cache
 from typing import Any
+from weakref import ref
 
+from einfuse.caches import budgeted
 from einfuse.errors import ArgumentError, PathError
+from einfuse.lazy import load
 from einfuse.planning.network import Network
 from einfuse.program.graph import Label, Labels, Path
 
@@ -24,16 +26,22 @@ def is_optimiser(optimize: Any) -> bool:
 def ask_optimiser(optimiser: Any, network: Network) -> Path:
     if isinstance(optimiser, type):
         raise ArgumentError(f"optimize takes an instance, as in {optimiser.__name__}()")
-    ask = _ask if isinstance(optimiser, Hashable) else _ask.__wrapped__
-    return ask(optimiser, network.terms, network.output, tuple(network.sizes.items()))
+    problem = network.terms, network.output, tuple(network.sizes.items())
+    if isinstance(optimiser, Hashable) and hasattr(optimiser, "__weakref__"):
+        # It may hold all its trials, so the cache must not keep it alive.
+        return _remembered(ref(optimiser), *problem)
+    return (_remembered if isinstance(optimiser, Hashable) else _ask)(optimiser, *problem)
 
 
-@lru_cache(maxsize=256)
+@budgeted(256)
+def _remembered(optimiser: Any, *problem: Any) -> Path:
+    return _ask(optimiser() if isinstance(optimiser, ref) else optimiser, *problem)
+
+
 def _ask(
     optimiser: Any, terms: tuple[Labels, ...], output: Labels, sizes: tuple[tuple[Label, int], ...]
 ) -> Path:
-    from opt_einsum import get_symbol, paths
-
+    paths, get_symbol = load("opt_einsum.paths"), load("opt_einsum").get_symbol
     try:
         search = paths.get_path_fn(optimiser) if isinstance(optimiser, str) else optimiser
     except KeyError:

@@ -14,7 +14,7 @@ import numpy as np
 from einfuse.errors import GradientError, OperandError, TracingError
 from einfuse.execute.constants import check_integers
 from einfuse.execute.frameworks import common_framework, framework_of
-from einfuse.execute.site import COPY, Call, Site, active_trace, read_operands
+from einfuse.execute.site import COPY, Call, Site, active, read_operands
 from einfuse.memory import host
 from einfuse.memory.borrow import borrow
 from einfuse.pieces import Piece
@@ -33,7 +33,7 @@ PENDING_BYTES = 1 << 30
 def contract_in_slices(site: Site, operands: Sequence[Any], out: Any, executor: Any) -> Any:
     if isinstance(executor, type) or not hasattr(executor, "submit"):
         raise OperandError(f"the executor must be an instance with submit(), not {executor!r:.80}")
-    if active_trace.get():
+    if active.trace:
         raise TracingError("a fused function runs in one process, so it cannot use an executor")
     kinds = [framework_of(x) for x in (*operands, out)]
     framework = common_framework(kinds)

@@ -1,4 +1,4 @@
-"""The allocator of our results, in the form that NumPy takes. NumPy calls it holding the GIL.
+"""The allocator of our results, in the form that NumPy takes. Any thread may call it at any time.
 
 It wraps NumPy's own, to keep its cache of small blocks and its use of huge pages, and adds two
 things. Blocks start on a cache line. And the last few large blocks are kept for reuse: the C library
@@ -42,12 +42,13 @@ def emit_allocator(module: Module) -> None:
     with module.function("allocate", POINTER, [POINTER, I64]) as b:
         size = b.arguments[1]
         for slot in _slots(b):
-            kept = slot.load(POINTER)
-            with b.when(kept.differs(0)):
-                have = field(kept, _SIZE, I64)
-                with b.when((size <= have) & (have <= size + (size >> 2))):
-                    slot.store(null(b))
-                    b.give(kept)
+            with b.when(size >= RECYCLED_FROM_BYTES * 4 // 5):
+                kept = slot.exchange(null(b))
+                with b.when(kept.differs(0)):
+                    have = field(kept, _SIZE, I64)
+                    with b.when((size <= have) & (have <= size + (size >> 2))):
+                        b.give(kept)
+                    _free(b, slot.exchange(kept))
         _give_aligned(b, _inner(b, _MALLOC, size + _EXTRA), size)
 
     with module.function("allocate_zeros", POINTER, [POINTER, I64, I64]) as b:
@@ -61,11 +62,8 @@ def emit_allocator(module: Module) -> None:
             with b.when((size >= RECYCLED_FROM_BYTES) & (size <= RECYCLED_UP_TO_BYTES), [doomed]):
                 for slot in _slots(b):
                     with b.when(doomed.value.differs(0), [doomed]):
-                        older = slot.load(POINTER)
-                        slot.store(doomed.value)
-                        doomed.value = older
-        with b.when(doomed.value.differs(0)):
-            _inner(b, _FREE, field(doomed.value, _BLOCK), field(doomed.value, _SIZE, I64) + _EXTRA)
+                        doomed.value = slot.exchange(doomed.value)
+        _free(b, doomed.value)
 
     with module.function("reallocate", POINTER, [POINTER, POINTER, I64]) as b:
         context, old, size = b.arguments
@@ -78,6 +76,11 @@ def emit_allocator(module: Module) -> None:
 
 def _slots(b: Builder) -> list[Value]:
     return [b.arguments[0] + WORD * (1 + n) for n in range(RECYCLED_BLOCKS)]
+
+
+def _free(b: Builder, start: Value) -> None:
+    with b.when(start.differs(0)):
+        _inner(b, _FREE, field(start, _BLOCK), field(start, _SIZE, I64) + _EXTRA)
 
 
 def _inner(b: Builder, function: int, *arguments: Index) -> Value:

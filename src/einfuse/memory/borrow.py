@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from einfuse.dtypes import DType
 from einfuse.errors import CopyError, EinfuseError, ExchangeError, OperandError
-from einfuse.memory import cuda_interface, dlpack, host, pointer
+from einfuse.lazy import load
+from einfuse.memory import arrow, cuda_interface, dlpack, host, pointer
 from einfuse.memory.view import RawView
 
-Borrower = Callable[[Any, bool | None], RawView]
+type Borrower = Callable[[Any, bool | None], RawView]
 
 _LIBRARIES = {
     ("torch", "Tensor"): "einfuse.memory.torch",
     ("cupy", "ndarray"): "einfuse.memory.cupy",
     ("pyarrow.lib", "_Tabular"): "einfuse.memory.arrow",
-    ("pyarrow.lib", "Array"): "einfuse.memory.arrow",
     ("pyarrow.lib", "ChunkedArray"): "einfuse.memory.arrow",
 }
 """Classes that need more care than their protocols show, and the modules that take it."""
@@ -36,7 +35,7 @@ def borrow(lender: Any, copy: bool | None = None, dtype: DType | None = None) ->
         return view
     for base in kind.__mro__ if kind not in borrowers else ():
         if module := _LIBRARIES.get((base.__module__, base.__name__)):
-            borrower: Borrower = import_module(module).borrow
+            borrower: Borrower = load(module).borrow
             if len(borrowers) < MAX_KNOWN_TYPES:
                 borrowers[kind] = borrower
             return borrower(lender, copy)
@@ -45,6 +44,11 @@ def borrow(lender: Any, copy: bool | None = None, dtype: DType | None = None) ->
     if isinstance(lender, np.ndarray):
         host.refuse_masked(lender, "the array")
         return host.borrow_array(np.asarray(lender), copy)
+    if isinstance(lender, np.generic):
+        # A scalar is a value, as `np.asarray` takes it, although it has DLPack and a buffer.
+        return _convert(lender, copy, dtype)
+    if hasattr(lender, "__arrow_c_array__"):
+        return arrow.borrow(lender, copy)
     if dlpack.speaks_dlpack(lender):
         return dlpack.borrow(lender, copy)
     if (interface := getattr(lender, "__cuda_array_interface__", None)) is not None:
@@ -59,7 +63,7 @@ def is_exporter(candidate: object) -> bool:
     kind = type(candidate)
     if kind in (list, tuple) or isinstance(candidate, np.ndarray | np.generic):
         return False
-    names = ("__cuda_array_interface__", "__array_interface__")
+    names = ("__cuda_array_interface__", "__array_interface__", "__arrow_c_array__")
     return (
         dlpack.speaks_dlpack(candidate)
         or kind.__module__ == "pyarrow.lib"
@@ -82,8 +86,6 @@ def _buffer(candidate: Any) -> memoryview | None:
 
 def _exported_array(lender: Any) -> Any:
     """An array over memory lent as a buffer or through `__array_interface__`, which holds the loan."""
-    if isinstance(lender, np.generic):
-        return None
     if isinstance(lender, ctypes.c_void_p | ctypes._Pointer):
         raise OperandError("a ctypes pointer has no shape; give it one with from_pointer")
     try:

@@ -11,7 +11,7 @@ from einfuse import dtypes
 from einfuse.errors import ElementError, ExchangeError
 from einfuse.memory import layouts
 from einfuse.memory.devices import CPU
-from einfuse.memory.gpu import hand_over, home
+from einfuse.memory.gpu import hand_over, home, refuse_misaligned
 from einfuse.memory.storage import Storage
 from einfuse.memory.streams import Stream
 from einfuse.memory.view import RawView, checked_size
@@ -55,6 +55,8 @@ def describe(view: RawView) -> dict[str, Any]:
         raise AttributeError("a tensor on the CPU has no __cuda_array_interface__")
     if view.dtype.is_foreign_to_numpy:
         raise AttributeError(f"__cuda_array_interface__ cannot describe {view.dtype}; use DLPack")
+    if not view.is_aligned:
+        refuse_misaligned(view)
     handle = home(view.storage).current().handle
     hand_over(view.storage, handle)
     view.storage.pin()

@@ -6,13 +6,13 @@ import ctypes
 import struct
 import sys
 import threading
-from importlib import import_module
 from typing import Any
 
 from einfuse import dtypes
 from einfuse.codegen.builder import WORD
 from einfuse.dtypes import DType
 from einfuse.errors import CopyError, ElementError, ExchangeError
+from einfuse.lazy import load
 from einfuse.memory import layouts
 from einfuse.memory.devices import CPU, from_dlpack_device, to_dlpack_device
 from einfuse.memory.storage import Release, Storage
@@ -136,9 +136,7 @@ def legacy_deleter(managed: int) -> int:
 
 def _is_torchs(deleter: int) -> bool:
     """An unversioned capsule has no read-only flag, so it is writable only if it is known to be."""
-    return (
-        "torch" in sys.modules and deleter == import_module("einfuse.memory.torch").LEGACY_DELETER
-    )
+    return "torch" in sys.modules and deleter == load("einfuse.memory.torch").LEGACY_DELETER
 
 
 def table_function(kind: type, slot: int) -> int:

@@ -10,13 +10,12 @@ import atexit
 import ctypes
 import threading
 from collections.abc import Callable
-from functools import cache
 
 from einfuse.codegen.builder import I32, I64, POINTER, VOID, WORD, Module
 from einfuse.memory import dlpack
 from einfuse.memory.devices import to_dlpack_device
 from einfuse.memory.view import RawView
-from einfuse.runtime import support
+from einfuse.runtime import jit, support
 from einfuse.runtime.support import address_of, external, field
 
 _TENSOR_WORDS = dlpack.TENSOR.size // WORD
@@ -45,7 +44,7 @@ def make_capsule(view: RawView, flags: int | None) -> object:
     return _makers()["versioned"](head + tensor + axes, view.storage)
 
 
-@cache
+@jit.once
 def _makers() -> dict[str, Callable[[bytes, object], object]]:
     module = Module()
     _emit_release(module)

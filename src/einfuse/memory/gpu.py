@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
-from einfuse.errors import DeviceError
-from einfuse.memory import layouts
+from einfuse.errors import DeviceError, ExchangeError
+from einfuse.memory import layouts, leftovers
 from einfuse.memory.devices import CPU, device_index
 from einfuse.memory.storage import Release, Storage
 from einfuse.memory.streams import Stream
@@ -95,6 +95,14 @@ def hand_over(storage: Storage, handle: int) -> None:
             home(storage).device.order(own, handle)
 
 
+def refuse_misaligned(view: RawView) -> NoReturn:
+    """A borrower's first kernel would end the context, for every library in the process."""
+    raise ExchangeError(
+        f"{view.dtype} on a GPU must start at a multiple of {view.dtype.size} bytes to be lent; "
+        'copy it there again, with .to("cpu").to("cuda")'
+    )
+
+
 def _begin_use(storage: Storage, device: Device) -> None:
     stream = home(storage)
     if storage.address and not stream.is_librarys:
@@ -127,7 +135,7 @@ def _delete_later(
     owner: object,
     argument: object,
 ) -> None:
-    keep(Release(deleter, argument, owner))
+    keep(leftovers.surely(Release(deleter, argument, owner)))
 
 
 def transfer(into: RawView, source: RawView) -> None:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 from numpy.typing import NDArray
 
 from einfuse.codegen.builder import I32, I64, POINTER, WORD, Builder, Index, Module, Value
+from einfuse.internals.numpy import C_API
 from einfuse.memory.allocator import ALLOCATOR_FUNCTIONS, emit_allocator, new_context
 from einfuse.planning.signature import Layout
-from einfuse.runtime import support
+from einfuse.runtime import jit, support
 from einfuse.runtime.support import OBJECT_HEAD, address_of, external, field, null
 
 # Byte offsets of the public fields of PyArrayObject and PyArray_Descr.
@@ -37,7 +37,7 @@ def api_addresses() -> dict[str, int]:
 
 
 def _api_slot(slot: int) -> int:
-    table = support.capsule_pointer(_multiarray_umath._ARRAY_API, None)
+    table = support.capsule_pointer(C_API, None)
     return ctypes.c_int64.from_address(table + WORD * slot).value
 
 
@@ -54,7 +54,7 @@ class Routines(NamedTuple):
     address: Callable[[NDArray[Any]], int]
 
 
-@cache
+@jit.once
 def routines() -> Routines:
     module = Module()
     emit_allocator(module)

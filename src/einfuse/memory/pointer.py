@@ -10,7 +10,7 @@ from numbers import Integral
 from typing import Any
 
 from einfuse.errors import ExchangeError, OperandError
-from einfuse.memory import layouts
+from einfuse.memory import layouts, leftovers
 from einfuse.memory.storage import Release, Storage
 from einfuse.memory.view import RawView, checked_size
 from einfuse.planning.signature import Layout
@@ -87,7 +87,7 @@ def borrow(
     if deleter is not None:
         if not callable(deleter):
             raise OperandError(f"the deleter must be callable, not {type(deleter).__name__}")
-        held = Release(deleter, _argument(deleter, address), held)
+        held = leftovers.surely(Release(deleter, _argument(deleter, address), held))
     return RawView(
         Storage(address, size if nbytes is None else nbytes, held, device), 0, *layout, readonly
     )

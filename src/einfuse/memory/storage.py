@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakSet, ref
 
 from einfuse.errors import ExchangeError
+from einfuse.lazy import load
 from einfuse.memory.devices import CPU
 
 if TYPE_CHECKING:
@@ -78,7 +79,9 @@ class Storage:
 
     def version(self) -> int:
         """Changes with each write by us, or by torch."""
-        return self.writes + (0 if self.witness is None else int(self.witness._version))
+        if self.witness is None:
+            return self.writes
+        return self.writes + int(load("einfuse.internals.torch").version_of(self.witness))
 
     @property
     def sees_writes(self) -> bool:
@@ -103,7 +106,7 @@ class Release:
     deleter runs, and no other thread can revive the memory while it is being freed.
     """
 
-    __slots__ = ("argument", "deleter", "is_done", "owner")
+    __slots__ = ("__weakref__", "argument", "deleter", "is_done", "owner")
 
     def __init__(
         self, deleter: Callable[[Any], object], argument: object, owner: object = None
@@ -111,12 +114,15 @@ class Release:
         self.deleter, self.argument, self.owner = deleter, argument, owner
         self.is_done = False
 
-    def __del__(self) -> None:
-        self.is_done = True
-        self.deleter(self.argument)
+    def run(self) -> None:
+        if not self.is_done:
+            self.is_done = True
+            self.deleter(self.argument)
+
+    __del__ = run
 
 
 def storage_stats() -> tuple[int, int, int]:
     """How many storages there are, and their bytes that are ours and that are borrowed."""
-    sizes = list(_live.values())
+    sizes = _live.copy().values()
     return len(sizes), -sum(n for n in sizes if n < 0), sum(n for n in sizes if n > 0)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from functools import lru_cache
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from einfuse import dtypes
 from einfuse.errors import CopyError, ExchangeError
+from einfuse.internals import torch as internals
+from einfuse.lazy import on_own_thread
 from einfuse.memory import dlpack, layouts
 from einfuse.memory.devices import CPU
 from einfuse.memory.storage import Storage
@@ -33,7 +34,7 @@ class TorchStream(Stream):
 
 
 def current_stream(index: int) -> Stream:
-    return _stream(index, torch._C._cuda_getCurrentRawStream(index))
+    return _stream(index, internals.current_stream_handle(index))
 
 
 @lru_cache(maxsize=256)
@@ -141,10 +142,9 @@ def _on_device(alias: torch.Tensor, reach: int) -> TorchStorage:
 
 
 def _legacy_deleter() -> int:
-    # This module may first be imported within a trace or a transform, whose tensors have no memory.
-    with _disable_current_modes(), torch._C._DisableFuncTorch():
-        capsule = torch.empty(1, device=CPU).__dlpack__()
+    capsule = torch.empty(1, device=CPU).__dlpack__()
     return dlpack.legacy_deleter(capsule_pointer(capsule, dlpack.LEGACY_NAME))
 
 
-LEGACY_DELETER = _legacy_deleter()
+# This thread may be within a trace or a transform, whose tensors have no memory.
+LEGACY_DELETER = on_own_thread(_legacy_deleter)

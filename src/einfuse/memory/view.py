@@ -32,6 +32,11 @@ class RawView(NamedTuple):
         return self.storage.base() + self.offset
 
     @property
+    def is_aligned(self) -> bool:
+        """Whether each element starts at a multiple of its size."""
+        return 0 in self.shape or not self.address % self.dtype.size
+
+    @property
     def layout(self) -> Layout:
         return Layout(self.dtype, self.shape, self.strides)
 

@@ -33,7 +33,7 @@ class Apply:
     operands: tuple[Expression, ...]
 
 
-Expression = int | Constant | Apply
+type Expression = int | Constant | Apply
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +100,7 @@ class Elimination:
 
 
 Special = Sparse | Lookup | Tally | Elimination
-Body = Constant | Apply | Special | None
+type Body = Constant | Apply | Special | None
 """None is the plain product."""
 
 

@@ -14,7 +14,7 @@ from einfuse.planning.sizes import ceil_div
 from einfuse.planning.target import Target
 from einfuse.program.graph import Label
 
-Blocks = Mapping[Label, int]
+type Blocks = Mapping[Label, int]
 
 START_CYCLES = 20
 """Setting up an action's loops."""

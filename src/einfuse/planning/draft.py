@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import takewhile
 from typing import ClassVar
 
 from einfuse.dtypes import DType
-from einfuse.lazy import cached_property
 from einfuse.planning import places
 from einfuse.planning.bodies import Lookup, Sparse
 from einfuse.planning.places import Place

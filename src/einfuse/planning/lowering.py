@@ -20,9 +20,9 @@ from einfuse.program import graph
 from einfuse.program.graph import EVERYTHING, Label, Program
 from einfuse.program.terms import are_apart
 
-AxisLabels = Sequence[Label | None]
+type AxisLabels = Sequence[Label | None]
 """The label of each axis of a node; None where its size is 1."""
-Access = tuple[Reference, AxisLabels]
+type Access = tuple[Reference, AxisLabels]
 
 
 def lower(program: Program, signature: Signature, space: Space) -> list[Step]:

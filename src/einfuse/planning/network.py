@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
 from einfuse.dtypes import DType
-from einfuse.lazy import cached_property
 from einfuse.planning.order import follow_path, propose_orders
 from einfuse.planning.steps import unique
 from einfuse.program.graph import Contraction, Label, Labels, Path, Program

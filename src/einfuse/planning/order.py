@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from einfuse.lazy import load
 from einfuse.program.graph import Label, Path
 
-Merges = tuple[tuple[int, int], ...]
+type Merges = tuple[tuple[int, int], ...]
 """Pairs to multiply. The factors are numbered from 0, and each pair's result gets the next number."""
 
 # The exact searches take exponential time, so each has a largest number of operands.
@@ -23,8 +24,7 @@ def propose_orders(
 ) -> list[Merges]:
     if len(factors) <= 2:
         return [((0, 1),) * (len(factors) - 1)]
-    from opt_einsum import paths
-
+    paths = load("opt_einsum.paths")
     problem: tuple[Any, Any, Any] = (
         [frozenset(labels) for labels in factors],
         frozenset(result),
@@ -44,9 +44,7 @@ def propose_orders(
 
 def _randomised(factors: int) -> Any:
     """Greedy searches with seeded noise, fewer of them for larger networks."""
-    from opt_einsum.path_random import RandomGreedy
-
-    return RandomGreedy(max_repeats=max(2, min(32, 4000 // factors)))
+    return load("opt_einsum.path_random").RandomGreedy(max_repeats=max(2, min(32, 4000 // factors)))
 
 
 def follow_path(path: Path, factors: int) -> Merges:

@@ -143,7 +143,7 @@ class Gemm:
     adds: bool
 
 
-Operation = Nest | Transpose | Barrier | Gemm
+type Operation = Nest | Transpose | Barrier | Gemm
 
 
 @dataclass(frozen=True)
@@ -231,7 +231,7 @@ class Repeat:
     items: tuple[Item, ...]
 
 
-Item = Stage | Guard | Repeat
+type Item = Stage | Guard | Repeat
 
 
 def all_stages(items: Sequence[Item]) -> list[Stage]:

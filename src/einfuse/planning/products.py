@@ -36,7 +36,7 @@ def is_product(step: Step) -> bool:
 def _sparse_factor(factors: Sequence[Value]) -> Value | None:
     """The constant with the most zeros to skip. Any other is read as a dense array."""
     found = [
-        (len(f.pattern[0].values) - prod(f.pattern[0].shape), n)
+        (f.pattern[0].count - prod(f.pattern[0].shape), n)
         for n, f in enumerate(factors)
         if f.pattern
     ]
@@ -83,7 +83,7 @@ class _Orders:
         assert sparse.pattern is not None
         own = frozenset(sparse.labels)
         listed = [labels - own | {_NON_ZEROS} if labels & own else labels for labels in tensors]
-        sizes = self.space.sizes | {_NON_ZEROS: max(len(sparse.pattern[0].values), 1)}
+        sizes = self.space.sizes | {_NON_ZEROS: max(sparse.pattern[0].count, 1)}
         orders = dict.fromkeys(
             self._search(step, tensors, sizes) + self._search(step, listed, sizes)
         )
@@ -153,7 +153,7 @@ def _sparse_body(sparse: Value, result: Value) -> Sparse:
     first = [axes.index(label) for label in core]
     repeats = [(axis, axes.index(label)) for axis, label in enumerate(axes) if label is not None]
     terms = defaultdict(list)
-    for position, value in zip(pattern.positions, pattern.values, strict=True):
+    for position, value in pattern.elements():
         if all(position[one] == position[other] for one, other in repeats):
             where = tuple(position[axis] for axis in first)
             terms[where[:kept]].append((where, value))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from einfuse.dtypes import DType
 from einfuse.planning.plan import Buffer, View
@@ -14,8 +14,7 @@ from einfuse.planning.steps import Position, Value, stored
 from einfuse.program.dimensions import Run
 from einfuse.program.graph import Label, Span, Window
 
-Key = TypeVar("Key")
-Moves = dict[int, Size]
+type Moves = dict[int, Size]
 """How far one step along an axis moves along each axis of an array."""
 
 
@@ -101,7 +100,7 @@ def scaled(moves: Moves, factor: Size) -> Moves:
     return total([{axis: step * factor for axis, step in moves.items()}])
 
 
-def total(terms: Iterable[dict[Key, Size]]) -> dict[Key, Size]:
+def total[Key](terms: Iterable[dict[Key, Size]]) -> dict[Key, Size]:
     result: dict[Key, Size] = {}
     for term in terms:
         for key, size in term.items():

@@ -26,7 +26,7 @@ class Symbolic:
     __radd__, __rmul__ = __add__, __mul__
 
 
-Size = int | Symbolic
+type Size = int | Symbolic
 
 
 def symbol(index: int, value: int) -> Symbolic:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from math import prod
 
 from einfuse.dtypes import DType
-from einfuse.lazy import cached_property
 from einfuse.planning.bodies import Body, Lookup, Sparse, Special, Tally, applications
 from einfuse.planning.plan import View
 from einfuse.planning.sizes import Size, expected
-from einfuse.program.graph import Label, Labels, Path, Pattern
+from einfuse.program.graph import Label, Labels, Path
+from einfuse.program.pattern import Pattern
 
-Position = tuple[Size, dict[Label, Size]]
+type Position = tuple[Size, dict[Label, Size]]
 """Along one axis: an offset, and how far each label moves."""
 
 

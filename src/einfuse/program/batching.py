@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import lru_cache
 
+from einfuse.caches import budgeted
 from einfuse.program import graph
 from einfuse.program.graph import EVERYTHING, Axis, Extents, Program
 from einfuse.program.terms import Graph, Term
 
 
-@lru_cache(maxsize=256)
+@budgeted(256)
 def batched_program(program: Program, mapped: tuple[bool, ...]) -> Program:
     """The `mapped` inputs, and all the results, have one more axis at the front."""
     pairs = zip(program.inputs, mapped, strict=True)

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, reduce, singledispatch
+from functools import reduce, singledispatch
 from itertools import product
 from operator import add
 
+from einfuse.caches import budgeted
 from einfuse.program import graph
 from einfuse.program.graph import EVERYTHING, Input, Program, Span, Window
 from einfuse.program.pointwise import OPERATIONS
 from einfuse.program.terms import Graph, Term, are_apart
 
-Mask = tuple[bool, ...]
+type Mask = tuple[bool, ...]
 
 
-@lru_cache(maxsize=1024)
+@budgeted(1024)
 def backward_program(program: Program, wanted: Mask, given: Mask) -> Program:
     """From the inputs and the gradients of the `given` results, to those of the `wanted` inputs."""
     results = [index for index, has in zip(program.results, given, strict=True) if has]
@@ -27,7 +28,7 @@ def backward_program(program: Program, wanted: Mask, given: Mask) -> Program:
     return g.finish(_pull_back(seeds, _chosen(g.inputs, wanted)))
 
 
-@lru_cache(maxsize=1024)
+@budgeted(1024)
 def tangent_program(program: Program, given: Mask) -> Program:
     """From the inputs and the tangents of the `given` ones, to the tangents of the inexact results.
 
@@ -95,7 +96,7 @@ def _total(shares: Sequence[Term]) -> Term:
     return reduce(add, others)
 
 
-Rule = Callable[[int], Term | None]
+type Rule = Callable[[int], Term | None]
 """Given the position of an operand, its share of the gradient."""
 
 

@@ -9,7 +9,7 @@ from einfuse.program import graph
 from einfuse.program.graph import EVERYTHING, Axis, Label, Program, Span, Window
 from einfuse.program.shapes import Shape, infer_shapes
 
-Run = tuple[tuple[int, ...], tuple[int, ...]]
+type Run = tuple[tuple[int, ...], tuple[int, ...]]
 """Axes before a reshape, and the axes after it that hold the same elements."""
 
 

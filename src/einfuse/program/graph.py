@@ -7,14 +7,19 @@ node instead of a number, which does not make that node's values needed.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
+from einfuse import caches
 from einfuse.dtypes import DType
-from einfuse.lazy import cached_property
+from einfuse.program.pattern import Pattern
 
-Label = int
-Labels = tuple[Label, ...]
-Path = tuple[tuple[int, ...], ...]
+_NODE_BYTES = 200
+"""About what a node takes, or two more of its operands."""
+
+type Label = int
+type Labels = tuple[Label, ...]
+type Path = tuple[tuple[int, ...], ...]
 """A contraction order as NumPy writes it: positions to take from a list, whose result joins its end."""
 
 
@@ -23,7 +28,7 @@ class Axis(NamedTuple):
     axis: int
 
 
-Extents = tuple[int | Axis, ...]
+type Extents = tuple[int | Axis, ...]
 
 
 class Span(NamedTuple):
@@ -34,25 +39,9 @@ class Span(NamedTuple):
     step: int | None = None
 
 
-Window = tuple[int | Span | None, ...]
+type Window = tuple[int | Span | None, ...]
 """A basic index with no ellipsis, and with an entry for every axis."""
 EVERYTHING = Span()
-
-
-@dataclass(frozen=True)
-class Pattern:
-    """The elements of a constant that are not zero."""
-
-    shape: tuple[int, ...]
-    positions: tuple[tuple[int, ...], ...]
-    values: tuple[complex, ...]
-
-    @cached_property
-    def _hash(self) -> int:
-        return hash((self.shape, self.positions, self.values))
-
-    def __hash__(self) -> int:
-        return self._hash
 
 
 @dataclass(frozen=True)
@@ -170,6 +159,9 @@ class Program:
 
     nodes: tuple[Node, ...]
     results: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        caches.charge(_NODE_BYTES * sum([1 + len(node.operands) // 2 for node in self.nodes]))
 
     @cached_property
     def inputs(self) -> tuple[Input, ...]:

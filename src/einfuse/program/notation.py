@@ -6,10 +6,11 @@ import operator
 import reprlib
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
 
+from einfuse import caches
+from einfuse.caches import budgeted
 from einfuse.dtypes import DType
 from einfuse.errors import NotationError, OperandError
 from einfuse.program.graph import Contraction, Node, Path
@@ -19,8 +20,9 @@ MAX_OPERANDS = 4096
 MAX_RANK = 64
 MAX_LENGTH = 1 << 20
 MAX_LABEL = (1 << 63) - 1
+_LABEL_BYTES = 60
 
-Term = tuple[str, ...]
+type Term = tuple[str, ...]
 
 
 class Subscripts(NamedTuple):
@@ -61,6 +63,7 @@ def parse_string(text: str) -> Subscripts:
     """Parse subscripts such as `"...ij,jk->...ik"`."""
     if len(text) > MAX_LENGTH:
         raise NotationError(f"the subscripts are {len(text)} long; the limit is {MAX_LENGTH}")
+    caches.charge(len(text))
     terms: list[list[str]] = [[]]
     explicit = False
     column = 0
@@ -95,7 +98,7 @@ def parse_interleaved(arguments: Sequence[Any]) -> tuple[Subscripts, tuple[Any, 
     )
 
 
-@lru_cache(maxsize=1024)
+@budgeted(1024)
 def _from_sublists(sublists: tuple[tuple[Any, ...], ...], count: int) -> Subscripts:
     terms = list(map(_name_labels, sublists))
     names = sorted({name for term in terms[:count] for name in term} - {ELLIPSIS}, key=int)
@@ -145,6 +148,7 @@ def _check_count(operands: int) -> None:
 
 def _complete(terms: list[list[str]], output: list[str] | None, names: list[str]) -> Subscripts:
     _check_count(len(terms))
+    caches.charge(_LABEL_BYTES * sum(map(len, terms)))
     for position, term in enumerate(terms):
         if term.count(ELLIPSIS) > 1:
             raise NotationError(f"the term for operand {position} has more than one ellipsis")

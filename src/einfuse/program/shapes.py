@@ -11,7 +11,7 @@ from einfuse.errors import IndexingError, ShapeError
 from einfuse.program import graph
 from einfuse.program.graph import EVERYTHING, Axis, Label, Program, Span, Window
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 
 def infer_shapes(program: Program, inputs: Sequence[Shape]) -> list[Shape]:

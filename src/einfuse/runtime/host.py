@@ -94,8 +94,12 @@ def _cgroup_folders(root: Path, controller: str) -> list[Path]:
             _, controllers, path = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
                 own = Path(path.lstrip("/"))
-                mount = root / "sys/fs/cgroup" / (controller if controllers else "")
-                folders += [mount / folder for folder in (own, *own.parents)]
+                # Version 1 names a mount after all its controllers. A link for each is optional.
+                names = {controllers, ",".join(controllers.split(",")[::-1]), controller}
+                for name in names if controllers else [""]:
+                    folders += [
+                        root / "sys/fs/cgroup" / name / part for part in (own, *own.parents)
+                    ]
     return folders
 
 

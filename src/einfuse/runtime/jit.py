@@ -8,21 +8,19 @@ import struct
 import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import Future
+from functools import cache, wraps
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from einfuse.errors import TargetError
+from einfuse.lazy import on_own_thread, with_large_stack
 from einfuse.planning.target import Gpu, Target
 
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 
 LONG_IR = 200_000
 """Characters that take LLVM about 0.1 s."""
-STACK_BYTES = 16 << 20
-_MAIN_THREAD = threading.main_thread().ident
-"""Read once, because a fork makes any thread the main one, whatever its stack."""
 
 _compiling = threading.RLock()
 """Makes a fork wait for a compilation whose caller was interrupted. It is taken after `lock`."""
@@ -36,6 +34,18 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 
 _retired: list[Any] = []
 """Engines whose code is no longer used. Closing one takes locks, so it waits for the next load."""
+
+
+def once[**P, Result](make: Callable[P, Result]) -> Callable[P, Result]:
+    """`functools.cache`, for what must not be made twice even when threads race."""
+    remembered: Any = cache(make)
+
+    @wraps(make)
+    def locked(*args: P.args, **kwargs: P.kwargs) -> Any:
+        with lock:
+            return remembered(*args, **kwargs)
+
+    return cache(locked)  # type: ignore[return-value]
 
 
 def _machine(target: Target) -> Any:
@@ -68,33 +78,9 @@ def _compile(ir: str, target: Target, emit: Callable[[Any, Any], Any]) -> Any:
                 module.verify()
                 return emit(machine, module)
 
-    # LLVM overflows a small stack, which any thread but the main one may have, and is deaf to Ctrl-C.
-    is_safe = threading.get_ident() == _MAIN_THREAD and len(ir) < LONG_IR
+    # LLVM overflows a small stack, and is deaf to Ctrl-C.
     with lock:
-        return work() if is_safe else _on_own_thread(work)
-
-
-def _on_own_thread(work: Callable[[], Any]) -> Any:
-    """If the wait is interrupted, the work still runs to its end."""
-    outcome: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    # Not a daemon, because exiting destroys LLVM's globals.
-    thread = threading.Thread(target=run, name="einfuse-compiler", daemon=False)
-    before = threading.stack_size(STACK_BYTES)
-    try:
-        thread.start()
-    except RuntimeError:
-        # Python is exiting, or the system allows no more threads.
-        return work()
-    finally:
-        threading.stack_size(before)
-    return outcome.result()
+        return with_large_stack(work) if len(ir) < LONG_IR else on_own_thread(work)
 
 
 class Code:
@@ -102,6 +88,7 @@ class Code:
 
     def __init__(self, image: bytes, target: Target, imports: Mapping[str, int] = {}) -> None:
         check_imports(image, imports)
+        self.size = len(image)
         with lock:
             while _retired:
                 _retired.pop().close()

@@ -13,7 +13,6 @@ from einfuse.codegen.builder import IMPORT_PREFIX
 from einfuse.codegen.elementary import LIBRARY_FUNCTIONS
 from einfuse.codegen.gpu.launches import emit_launches
 from einfuse.codegen.kernel import ENTRY, emit_kernel
-from einfuse.lazy import cached_property
 from einfuse.planning.plan import Plan, Requirements
 from einfuse.planning.planner import make_plan
 from einfuse.planning.signature import Signature
@@ -25,8 +24,8 @@ from einfuse.runtime.cuda import code as device_code
 from einfuse.runtime.host import best_target, is_runnable, require_runnable
 from einfuse.runtime.support import python_address
 
-MAX_KERNELS = 512
-"""Past this many in memory, the half that was used longest ago is unloaded."""
+MAX_KERNELS, MAX_CODE_BYTES = 512, 64 << 20
+"""Past either of these in memory, the half that was used longest ago is unloaded."""
 
 
 class CacheStats(NamedTuple):
@@ -66,26 +65,24 @@ class Recipe:
         self.values = tuple(values)
         self.key = disk.make_key(program, signature, self.values, settings, best_target())
 
-    @cached_property
     def plan(self) -> Plan:
-        """For looking into. Running does not keep one."""
+        """A new one each time, since it can be large, and running does not need it."""
         return make_plan(self.program, self.signature, self.settings)
 
     def requirements(self) -> Requirements:
-        return (self.executable() if is_runnable(self.settings.target) else self.plan).requirements
+        return (
+            self.executable() if is_runnable(self.settings.target) else self.plan()
+        ).requirements
 
     def is_cached(self) -> bool:
         return self.key in _executables or disk.read(self.key) is not None
 
     def executable(self) -> Executable:
         with jit.lock:
-            executable = _executables.pop(self.key, None) or self._from_disk() or self._build()
+            if (executable := _executables.pop(self.key, None)) is None:
+                executable = self._from_disk() or self._build()
+                _make_room()
             _executables[self.key] = executable
-            if len(_executables) > MAX_KERNELS:
-                for key in list(_executables)[: MAX_KERNELS // 2]:
-                    del _executables[key]
-                for release in on_eviction:
-                    release()
             return executable
 
     def _from_disk(self) -> Executable | None:
@@ -102,7 +99,7 @@ class Recipe:
 
     def _build(self) -> Executable:
         target = self.settings.target
-        plan = make_plan(self.program, self.signature, self.settings)
+        plan = self.plan()
         is_gpu = isinstance(target, Gpu)
         ir: Any = emit_launches(plan) if is_gpu else emit_kernel(plan)
         # Plans for different sizes often come out as the same code.
@@ -130,6 +127,17 @@ class Recipe:
             else jit.Code(image, target, _library())
         )
         return code
+
+
+def _make_room() -> None:
+    if (
+        len(_executables) >= MAX_KERNELS
+        or sum([code.size for code in {e.code for e in _executables.values()}]) > MAX_CODE_BYTES
+    ):
+        for key in list(_executables)[: (len(_executables) + 1) // 2]:
+            del _executables[key]
+        for release in on_eviction:
+            release()
 
 
 @cache

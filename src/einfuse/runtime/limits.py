@@ -6,12 +6,13 @@ from importlib import import_module
 
 import threadpoolctl
 
+from einfuse.internals.llvmlite import LIBRARY_PREFIX
 from einfuse.runtime import pool
 
 
 class Controller(threadpoolctl.LibController):  # type: ignore[misc]
     user_api = internal_api = "einfuse"
-    filename_prefixes = ("libllvmlite",)
+    filename_prefixes = (LIBRARY_PREFIX,)
     """It finds a pool by a library that is loaded, and this is the only one that we have."""
 
     def get_num_threads(self) -> int:

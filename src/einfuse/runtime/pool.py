@@ -10,7 +10,6 @@ import ctypes
 import operator
 import os
 from collections.abc import Callable
-from functools import cache
 
 from einfuse.codegen.builder import (
     I1,
@@ -134,7 +133,7 @@ class Pool:
                 self.threads += 1
 
 
-@cache
+@jit.once
 def the_pool() -> Pool:
     return Pool()
 

@@ -120,6 +120,10 @@ def tuple_items(instance: Value) -> Value:
     return instance + tuple.__basicsize__
 
 
+def list_items(instance: Value) -> Value:
+    return (instance + (OBJECT_HEAD + WORD)).load(POINTER)
+
+
 def bytes_data(instance: Value) -> Value:
     return instance + (bytes.__basicsize__ - 1)
 

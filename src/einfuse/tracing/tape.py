@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
+from einfuse.caches import budgeted
 from einfuse.dtypes import Promotion
 from einfuse.execute.site import Site, check_out_shape
 from einfuse.program.graph import Input, Program
 from einfuse.program.shapes import Shape, infer_shapes
 from einfuse.program.terms import Graph
 
-Entry = tuple[Program, tuple[int, ...]] | None
+type Entry = tuple[Program, tuple[int, ...]] | None
 """An operation and the slots of its operands, or None for the next input. Each result takes a slot."""
 
 
@@ -24,7 +24,7 @@ class Form:
     shape: Shape
 
 
-form_of = lru_cache(maxsize=4096)(Form)
+form_of = budgeted(4096)(Form)
 
 
 class Slot(NamedTuple):
@@ -34,7 +34,7 @@ class Slot(NamedTuple):
     form: Form
 
 
-@lru_cache(maxsize=8192)
+@budgeted(8192)
 def outcome(
     site: Site, promotion: Promotion, out: Form | None, *operands: Form
 ) -> tuple[Program, list[Form]]:
@@ -49,7 +49,7 @@ def outcome(
     return program, results
 
 
-@lru_cache(maxsize=512)
+@budgeted(512)
 def detached(program: Program) -> Program:
     """The same values, through which no gradient flows."""
     graph = Graph(program.inputs)
@@ -57,7 +57,7 @@ def detached(program: Program) -> Program:
     return graph.finish([terms[result].detach() for result in program.results])
 
 
-@lru_cache(maxsize=512)
+@budgeted(512)
 def tape_program(
     entries: tuple[Entry, ...], inputs: tuple[Input, ...], results: tuple[int, ...]
 ) -> Program:
@@ -73,7 +73,7 @@ def tape_program(
     return graph.finish([terms[slot] for slot in results])
 
 
-@lru_cache(maxsize=512)
+@budgeted(512)
 def replay_shapes(entries: tuple[Entry, ...], inputs: tuple[Shape, ...]) -> list[Shape]:
     """The shape in each slot, for other inputs."""
     remaining, shapes = iter(inputs), []

@@ -26,7 +26,7 @@ from einfuse.codegen.elementary import (
     tanh,
 )
 
-Complex = tuple[Value, Value]
+type Complex = tuple[Value, Value]
 
 _EXP_LIMIT = 1500
 """Beyond this, exp times any double but zero has overflowed, or has vanished."""

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-from functools import cache
-from importlib import import_module
 from typing import NoReturn
 
 from einfuse.codegen.builder import I32, I64, POINTER, VOID, WORD, Module, Value
 from einfuse.errors import AllocationError, DeviceError
-from einfuse.runtime import support
+from einfuse.lazy import load
+from einfuse.runtime import jit, support
 from einfuse.runtime.cuda import driver
 from einfuse.runtime.support import address_of, external
 
@@ -28,7 +27,7 @@ _FUNCTIONS = (
 
 def find_library() -> ctypes.CDLL:
     """The one that the process has loaded already, if there is one."""
-    finder = import_module("cuda.pathfinder")
+    finder = load("cuda.pathfinder")
     try:
         return ctypes.CDLL(finder.load_nvidia_dynamic_lib("cublas").abs_path)
     except finder.DynamicLibNotFoundError:
@@ -37,7 +36,7 @@ def find_library() -> ctypes.CDLL:
         ) from None
 
 
-@cache
+@jit.once
 def routines() -> dict[str, int]:
     library = find_library()
     provided = {

@@ -6,10 +6,10 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from einfuse.errors import DeviceError, IndexingError
-from einfuse.lazy import cached_property
 from einfuse.planning.target import GPUS, Gpu, make_gpu
 from einfuse.runtime import jit
 from einfuse.runtime.cuda import driver

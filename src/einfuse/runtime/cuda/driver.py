@@ -5,10 +5,10 @@ from __future__ import annotations
 import ctypes
 import os
 from functools import cache
-from importlib import import_module
 from typing import Any, NoReturn
 
 from einfuse.errors import AllocationError, DeviceError
+from einfuse.lazy import load
 
 OLDEST_VERSION = 12_000
 """The first that loads code for every device at once."""
@@ -49,7 +49,7 @@ def api() -> Any:
         if _is_forked or not is_installed():
             raise DeviceError(_FORKED if _is_forked else _NO_DRIVER)
         try:
-            bindings = import_module("cuda.bindings.driver")
+            bindings = load("cuda.bindings.driver")
         except ImportError:
             raise DeviceError(
                 "a GPU needs NVIDIA's bindings: pip install 'einfuse[cuda]'"

@@ -6,11 +6,11 @@ import sys
 import threading
 from collections import deque
 from contextlib import suppress
-from functools import cache
 from queue import SimpleQueue
 from typing import Any
 
 from einfuse.errors import DeviceError
+from einfuse.runtime import jit
 from einfuse.runtime.cuda import driver
 from einfuse.runtime.cuda.device import Device
 
@@ -20,7 +20,7 @@ _postponed: deque[tuple[Device, int | None, object]] = deque()
 """Those whose streams were being captured, and so could not be waited for."""
 
 
-@cache
+@jit.once
 def start() -> threading.Thread:
     """This must come before `keep`, which is called where starting a thread is not safe."""
     thread = threading.Thread(target=_run, name="einfuse-reaper", daemon=True)
