@@ -52,6 +52,16 @@ class DType(NamedTuple):
         return {"float": FLOAT64, "complex": COMPLEX128}.get(self.kind, self)
 
     @property
+    def bounds(self) -> tuple[int, int]:
+        """The least and the greatest value of an integer type."""
+        low = -(1 << 8 * self.size - 1) if self.kind == "int" else 0
+        return low, low + (1 << 8 * self.size) - 1
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("int", "uint")
+
+    @property
     def is_foreign_to_numpy(self) -> bool:
         return self == BFLOAT16 or self.kind == "opaque"
 
@@ -140,6 +150,11 @@ def parse(spec: object, among: Mapping[str, DType] = BY_NAME) -> DType:
 class Promotion:
     """A rule for the type in which mixed operands are computed. This one is NumPy 2's."""
 
+    compares_exactly = True
+    """Whether integers are compared by their values, even if no type holds both."""
+    widens_lone_sums = False
+    """Whether an einsum has the type of a sum, if it sums some axis of one operand alone."""
+
     def common(self, arrays: Sequence[tuple[DType, int]], numbers: Sequence[complex]) -> DType:
         """For some arrays, given as types and ranks, and some Python numbers."""
         kinds = sorted({dtype for dtype, _ in arrays})
@@ -157,8 +172,20 @@ class Promotion:
         return FLOAT32 if FLOAT16 in kinds else BFLOAT16
 
     def inexact(self, dtype: DType) -> DType:
-        """The type in which integers are divided, or have their logarithm taken."""
+        """The type in which integers are divided."""
         return dtype if dtype.is_inexact else FLOAT64
+
+    def floating(self, dtype: DType) -> DType:
+        """The type in which integers have their logarithm taken."""
+        return dtype if dtype.is_inexact else self.common([(dtype, 1), (FLOAT16, 1)], ())
+
+    def wraps_numbers(self, operation: str) -> bool:
+        """Whether a Python integer that does not fit its type wraps. Otherwise it is refused."""
+        return False
+
+    def rounds_scalars(self, operation: str) -> bool:
+        """Whether a lone number is rounded to half precision before it meets an array of that."""
+        return True
 
     def of_sum(self, dtype: DType) -> DType:
         return {"bool": SIGNED[8], "int": SIGNED[8], "uint": UNSIGNED[8]}.get(dtype.kind, dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from itertools import accumulate
@@ -12,14 +13,14 @@ from einfuse.caches import budgeted
 from einfuse.dtypes import DType
 from einfuse.errors import DTypeError, NotationError, ShapeError
 from einfuse.execute.site import Site
-from einfuse.program import graph, indexing
-from einfuse.program.derivative import read_inversion
+from einfuse.program import graph, indexing, matrices
 from einfuse.program.graph import EVERYTHING, Extents, Input, Path, Span, Window
 from einfuse.program.notation import Subscripts
 from einfuse.program.statements import Statement
 from einfuse.program.terms import Graph, Term
 
 LARGEST_MATRIX = 256
+LARGEST_UNROLLED_POWER = 64
 
 
 def _site[**P](
@@ -53,6 +54,8 @@ def einsum(
     checked = dtype is not None or casting in ("no", "equiv")
     if dtype is None:
         dtype = g.common_type(g.inputs, [(out.dtype, out.rank)] if out else [])
+        if not out and g.promotion.widens_lone_sums and _has_lone_sum(subscripts, g):
+            dtype = g.promotion.of_sum(dtype)
         # As in NumPy, a wider `out` widens the arithmetic too.
         dtype = out.dtype if out and dtypes.can_cast(dtype, out.dtype, "safe") else dtype
     node = subscripts.contract([term.node for term in g.inputs], dtype, path)
@@ -63,6 +66,20 @@ def einsum(
                 f"operand {position} cannot be cast from {source} to {dtype} with casting={casting!r}"
             )
     return [g.add(node)]
+
+
+def _has_lone_sum(subscripts: Subscripts, g: Graph) -> bool:
+    """Whether it sums a label that only one operand has. With several, an axis of size 1 is passed over."""
+    inputs = [node for node in g.nodes if isinstance(node, Input)]
+    node = subscripts.contract(inputs, dtypes.BOOL, None)
+    uses = Counter(
+        label
+        for term, operand in zip(node.terms, inputs, strict=True)
+        for label in {
+            label for n, label in enumerate(term) if len(inputs) == 1 or n not in operand.unit_axes
+        }
+    )
+    return any(count == 1 and label not in node.output for label, count in uses.items())
 
 
 @_site
@@ -78,10 +95,18 @@ def whole_power(g: Graph, exponent: int, *, as_float: bool) -> Term:
         raise DTypeError(f"{x.dtype} cannot be raised to a negative power; cast it to a float type")
     if exponent == 0:
         return g.full(1, x.dtype, x.shape)
-    result = x
-    for bit in f"{abs(exponent):b}"[1:]:
-        result = result * result * x if bit == "1" else result * result
-    return result if exponent > 0 else 1 / result
+    if exponent in (1, 2):
+        return x if exponent == 1 else x * x
+    if x.dtype.is_inexact and abs(exponent) > LARGEST_UNROLLED_POWER:
+        # Each squaring doubles the error. In double precision, the exponent keeps its parity.
+        return x.cast(x.dtype.doubled).power(exponent).cast(x.dtype)
+    return x.whole_power(parameters=(exponent,))
+
+
+@_site
+def root(g: Graph) -> Term:
+    """To the power of 0.5."""
+    return g.inputs[0].astype(g.common_type(g.inputs, numbers=[0.5])).sqrt()
 
 
 @_site
@@ -98,12 +123,7 @@ def cast(g: Graph, dtype: DType) -> Term:
 
 @_site
 def astype(g: Graph, dtype: DType) -> Term:
-    """A cast that rounds, though half precision is otherwise held in float32 within a kernel."""
-    (x,) = g.inputs
-    if dtype in (x.dtype, dtype.arithmetic):
-        return x.cast(dtype)
-    exact = x.cast(x.dtype.real.arithmetic if x.dtype.is_inexact else dtypes.FLOAT64)
-    return g.pointwise(f"round_to_{dtype}", exact).cast(dtype)
+    return g.inputs[0].astype(dtype)
 
 
 @_site
@@ -272,6 +292,6 @@ def invert(g: Graph, size: int, parts: tuple[int, ...]) -> Sequence[Term]:
         raise ShapeError(
             f"matrices to invert must have from 1 to {LARGEST_MATRIX} rows, not {size}"
         )
-    matrices = g.inputs[0].cast(g.promotion.inexact(g.inputs[0].dtype))
-    table = g.add(graph.Invert(matrices.dtype, matrices.rank, (matrices.index,), size=size))
-    return [read_inversion(table, size)[part] for part in parts]
+    x = g.inputs[0].cast(g.promotion.inexact(g.inputs[0].dtype))
+    table = matrices.solved(x, size, "inverse" if 0 in parts else "determinant")
+    return [matrices.determinant_in(table) if n else matrices.matrix_in(table, size) for n in parts]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from math import inf
 from typing import Any, Self
 
 import numpy as np
@@ -14,15 +15,17 @@ from einfuse.execute.site import Site
 from einfuse.program.indexing import read_integers
 from einfuse.program.pointwise import OPERATIONS
 
-LARGEST_UNROLLED_POWER = 64
 _UFUNC_NAMES = {"absolute": "abs", "conjugate": "conj", "invert": "bitwise_invert"}
 _MIRRORED = {"greater": "less", "greater_equal": "less_equal"}
+_COMPARISONS = {name for name, operation in OPERATIONS.items() if operation.gives == "bool"}
 
 
 def find_operation(name: str, *operands: Any) -> tuple[Site, tuple[Any, ...]]:
     """The site for an operator or a ufunc, and the operands to give it."""
     if name in _MIRRORED:
-        return formulas.pointwise(_MIRRORED[name]), operands[::-1]
+        name, operands = _MIRRORED[name], operands[::-1]
+    if name in _COMPARISONS and int in map(type, operands):
+        operands = tuple(map(_comparable, operands, operands[::-1]))
     if name == "matmul":
         return formulas.matmul(), operands
     if name != "power":
@@ -31,13 +34,21 @@ def find_operation(name: str, *operands: Any) -> tuple[Site, tuple[Any, ...]]:
     is_whole = (
         type(exponent) is float
         and exponent.is_integer()
-        and abs(exponent) <= LARGEST_UNROLLED_POWER
+        and abs(exponent) <= formulas.LARGEST_UNROLLED_POWER
     )
     if is_whole or (type(exponent) is int and abs(exponent) < 1 << 63):
         return formulas.whole_power(int(exponent), as_float=is_whole), (base,)
     if type(exponent) is float and exponent == 0.5:
-        return formulas.pointwise("sqrt"), (base,)
+        return formulas.root(), (base,)
     return formulas.power(), operands
+
+
+def _comparable(number: Any, other: Any) -> Any:
+    """To an array of integers, one that fits in no type is as good as infinite."""
+    is_beyond = type(number) is int and not -(1 << 63) <= number < 1 << 64
+    if is_beyond and "int" in str(getattr(other, "dtype", "")):
+        return inf if number > 0 else -inf
+    return number
 
 
 def reduce_axes(name: str, x: Any, axis: Any, keepdims: bool) -> Any:

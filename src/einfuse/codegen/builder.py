@@ -97,10 +97,6 @@ class Value:
     def __neg__(self) -> Value:
         return self.b.emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self
 
-    def loosely(self, opcode: str, other: Value) -> Value:
-        """An "add", a "sub" or a "mul" that may be fused with its neighbours."""
-        return self._apply(opcode, f"f{opcode} contract", other)
-
     def __truediv__(self, other: Value | float) -> Value:
         return self._apply("", "fdiv", other)
 
@@ -196,7 +192,9 @@ class Variable:
 
 
 class Module:
-    def __init__(self, *, aligned: bool = False) -> None:
+    def __init__(self, *, aligned: bool = False, converts_half: bool = False) -> None:
+        self.converts_half = converts_half
+        """Whether an instruction converts between float16 and float32."""
         self.aligned = aligned
         """Whether every number lies at a multiple of its size, as a GPU requires."""
         self.definitions: list[str] = []

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from einfuse.codegen.builder import F16, F32, F64, I8, I16, I32, I64, Type, Value, integer
 from einfuse.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, DType
-from einfuse.planning.target import Target
 
 _REBIAS = (127 - 15) << 23
 """Turns a float16 exponent into a float32 one."""
@@ -19,19 +18,19 @@ def held_as(dtype: DType) -> Type:
     return {FLOAT32: F32, FLOAT64: F64}.get(dtype.real) or integer(8 * dtype.size)
 
 
-def cast(value: Value, source: DType, into: DType, target: Target) -> Value:
+def cast(value: Value, source: DType, into: DType) -> Value:
     if source == into:
         return value
     if source != source.arithmetic:
-        return cast(_widen_half(value, source, target), FLOAT32, into, target)
+        return cast(_widen_half(value, source), FLOAT32, into)
     if into == BOOL:
         return value.differs(0).cast("zext", I8)
     if into != into.arithmetic:
         if source.size > 2 and source != FLOAT32:
-            single = _round_to_odd(cast(value, source, FLOAT64, target))
+            single = _round_to_odd(cast(value, source, FLOAT64))
         else:
-            single = cast(value, source, FLOAT32, target)
-        return _narrow_to_half(single, into, target)
+            single = cast(value, source, FLOAT32)
+        return _narrow_to_half(single, into)
 
     type, grows = held_as(into), into.size > source.size
     if source.kind != "float":
@@ -48,10 +47,10 @@ def cast(value: Value, source: DType, into: DType, target: Target) -> Value:
     return value.b.emit(whole.type, f"freeze {whole}").cast("trunc", type)
 
 
-def _widen_half(bits: Value, source: DType, target: Target) -> Value:
+def _widen_half(bits: Value, source: DType) -> Value:
     if source == BFLOAT16:
         return (bits.cast("zext", I32) << 16).cast("bitcast", F32)
-    if target.converts_half:
+    if bits.b.module.converts_half:
         return _fenced(bits.cast("bitcast", F16).cast("fpext", F32))
     b, wide = bits.b, bits.cast("zext", I32)
     magnitude = wide & 0x7FFF
@@ -62,14 +61,14 @@ def _widen_half(bits: Value, source: DType, target: Target) -> Value:
     return (widened | ((wide & 0x8000) << 16)).cast("bitcast", F32)
 
 
-def _narrow_to_half(single: Value, into: DType, target: Target) -> Value:
+def _narrow_to_half(single: Value, into: DType) -> Value:
     """Round to nearest, and to even in a tie."""
     b, bits = single.b, single.cast("bitcast", I32)
     is_nan = single.differs(single)
     if into == BFLOAT16:
         rounded = bits + 0x7FFF + ((bits >> 16) & 1)
         return (b.select(is_nan, bits | 0x400000, rounded) >> 16).cast("trunc", I16)
-    if target.converts_half:
+    if b.module.converts_half:
         return _fenced(single).cast("fptrunc", F16).cast("bitcast", I16)
     magnitude = bits & 0x7FFFFFFF
     normal = (magnitude - _REBIAS + 0xFFF + ((magnitude >> 13) & 1)) >> 13

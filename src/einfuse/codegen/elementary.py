@@ -31,7 +31,7 @@ class _Format(NamedTuple):
     """Bits in each piece of a constant that an integer is to multiply exactly."""
 
 
-_FORMATS = {32: _Format(I32, 23, 127, 7, 4, 5, 11), 64: _Format(I64, 52, 1023, 13, 10, 9, 32)}
+FORMATS = {32: _Format(I32, 23, 127, 7, 4, 5, 11), 64: _Format(I64, 52, 1023, 13, 10, 9, 32)}
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -44,7 +44,7 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 
 def _reduce(x: Value, period: Fraction, pieces: int) -> tuple[Value, Value]:
     """The nearest whole number of periods, as an integer, and what is left of x."""
-    form = _FORMATS[x.type.bits]
+    form = FORMATS[x.type.bits]
     # Adding this leaves no bits for a fraction, so the adder rounds and the integer can be read off.
     magic = x.b.like(x, 1.5 * 2**form.mantissa)
     shifted = x * float(1 / period) + magic
@@ -57,14 +57,14 @@ def _reduce(x: Value, period: Fraction, pieces: int) -> tuple[Value, Value]:
 
 
 def power_of_two(exponent: Value, like: Value) -> Value:
-    form = _FORMATS[like.type.bits]
+    form = FORMATS[like.type.bits]
     return ((exponent + form.bias) << form.mantissa).cast("bitcast", like.type)
 
 
 def exp_parts(x: Value) -> tuple[Value, Value]:
     """n and p, where exp(x) is 2^n (1 + p)."""
     count, r = _reduce(x, LN2, 2)
-    terms = range(2, _FORMATS[x.type.bits].exp_terms + 1)
+    terms = range(2, FORMATS[x.type.bits].exp_terms + 1)
     return count, r + r * r * polynomial(r, [1 / factorial(n) for n in terms])
 
 
@@ -74,7 +74,7 @@ def clamped(x: Value, limit: float) -> Value:
 
 
 def exp(x: Value) -> Value:
-    form = _FORMATS[x.type.bits]
+    form = FORMATS[x.type.bits]
     count, p = exp_parts(clamped(x, (form.bias + form.mantissa + 2) * log(2)))
     # In two halves, each of which is a normal number even where the result is not.
     half = x.b.emit(count.type, f"ashr {count}, {x.b.like(count, 1).name}")
@@ -94,7 +94,7 @@ def sigmoid(x: Value) -> Value:
 
 
 def logarithm(x: Value) -> Value:
-    b, form = x.b, _FORMATS[x.type.bits]
+    b, form = x.b, FORMATS[x.type.bits]
     is_tiny = x < 2.0 ** (1 - form.bias)
     bits = b.select(is_tiny, x * 2.0**form.mantissa, x).cast("bitcast", form.bits)
     # Splits x into a power of two and a number between the roots of a half and of two.
@@ -113,7 +113,7 @@ def logarithm(x: Value) -> Value:
 
 
 def _sine(x: Value, name: str) -> Value:
-    b, form = x.b, _FORMATS[x.type.bits]
+    b, form = x.b, FORMATS[x.type.bits]
     quarters, r = _reduce(x, HALF_PI, 4)
     quarters += int(name == "cos")
     square = r * r

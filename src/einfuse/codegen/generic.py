@@ -101,7 +101,7 @@ def _emit_locate(b: Builder) -> None:
 
 class _Task:
     def __init__(self, b: Builder, dtype: DType, target: Target) -> None:
-        self.b, self.dtype, self.target = b, dtype, target
+        self.b, self.dtype = b, dtype
         self.tile = generic.tile_for(dtype, target)
         context, self.number, worker = b.arguments
         *self.tensors, self.product, scratch = (
@@ -131,7 +131,7 @@ class _Task:
             with b.loop(0, width) as column:
                 total = self._in_block(RESULT, row * BLOCK + column).load(SCALAR)
                 place = line.plus(self._offset(COLUMNS, column, RESULT))
-                place.store(total.cast(self.dtype, self.target), SCALAR)
+                place.store(total.cast(self.dtype), SCALAR)
 
     def _locate(self, group: int, start: Index, most: int, multiple: int) -> Value:
         """Fill a group's table, in whole tiles. Gives how many of its points exist."""
@@ -179,5 +179,5 @@ class _Task:
         corner = self._in_block(RESULT, row * BLOCK + column)
         for i, j in places:
             place = corner.plus((i * BLOCK + j) * corner.dtype.real.size)
-            new = sums[i, j].get().cast(corner.dtype, self.target)
+            new = sums[i, j].get().cast(corner.dtype)
             place.store(new.where(is_first, new + place.load(width)), width)

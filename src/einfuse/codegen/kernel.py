@@ -25,7 +25,7 @@ DONE, INTERRUPTED, BAD_INDEX = range(3)
 
 
 def emit_kernel(plan: Plan) -> str:
-    module = Module()
+    module = Module(converts_half=plan.target.converts_half)
     with module.function(ENTRY, I64, [POINTER] * 5) as b:
         *arguments, pool = b.arguments
         _PoolEntry(Frame(b, plan, *arguments), pool).emit(plan.items, arguments[0])

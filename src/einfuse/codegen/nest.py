@@ -162,14 +162,14 @@ class NestEmitter:
             number = Number.constant(self.b, own, expression.value, self.lanes)
             if expression.count != 1:
                 count = Number(SIGNED[8], (self.b.word(self.scope.frame.size(expression.count)),))
-                number *= count.cast(own, self.target).splat(self.lanes)
+                number *= count.cast(own).splat(self.lanes)
         else:
             operands = zip(expression.operands, expression.types, strict=True)
             numbers = [
                 self.evaluate(operand, type.arithmetic, tile, point) for operand, type in operands
             ]
-            number = OPERATIONS[expression.operation].compute(*numbers)
-        return number.cast(dtype, self.target)
+            number = OPERATIONS[expression.operation].compute(*numbers, *expression.parameters)
+        return number.cast(dtype)
 
     def key(self, point: Point, view: int) -> tuple[int, ...]:
         """Equal for the points of a tile at which a view has the same element."""
@@ -182,9 +182,7 @@ class NestEmitter:
         key = (self.key(point, view), offset if isinstance(offset, int) else offset.name, dtype)
         if key not in self.loaded:
             address, width = self.locate(tile, point, view)
-            self.loaded[key] = (
-                address.plus(offset).load(width).cast(dtype, self.target).splat(self.lanes)
-            )
+            self.loaded[key] = address.plus(offset).load(width).cast(dtype).splat(self.lanes)
         return self.loaded[key]
 
     def locate(self, tile: Tile, point: Point, view: int) -> tuple[Address, Width]:
@@ -207,7 +205,7 @@ class NestEmitter:
         dtype = self.nest.views[0].dtype
         in_order = sorted(results, key=lambda point: [spot.offset for spot in point])
         places = [self.locate(tile, point, 0) for point in in_order]
-        totals = [Total(results[point].cast(dtype, self.target)) for point in in_order]
+        totals = [Total(results[point].cast(dtype)) for point in in_order]
         if is_first is not None or self.nest.adds:
             with self.b.when(
                 is_first is None or ~is_first, [part for t in totals for part in t.parts]
@@ -220,9 +218,10 @@ class NestEmitter:
 
 def _identity(reduction: str, dtype: DType) -> float:
     """What a reduction starts from."""
-    if reduction == "add" or dtype.kind in ("uint", "bool"):
+    if reduction == "add":
         return 0
-    return -inf if dtype.kind == "float" else -(1 << (8 * dtype.size - 1))
+    bounds = {"float": (-inf, inf), "bool": (0, 1)}.get(dtype.kind) or dtype.bounds
+    return bounds[reduction == "minimum"]
 
 
 class Total:

@@ -13,12 +13,14 @@ from einfuse.codegen.builder import I8, I32, I64, VOID, Builder, Index, Type, Va
 from einfuse.codegen.casts import cast, held_as
 from einfuse.dtypes import BOOL, DType
 from einfuse.planning.plan import STREAMED_BYTES
-from einfuse.planning.target import TARGETS, Target
 
 
 @dataclass(frozen=True, slots=True)
 class Number:
-    """A scalar or a vector of an arithmetic type. A complex one has two parts."""
+    """A scalar or a vector of an arithmetic type. A complex one has two parts.
+
+    Each operator rounds its result. Only `plus_product`, which is for sums, may round less often.
+    """
 
     dtype: DType
     parts: tuple[Value, ...]
@@ -40,28 +42,26 @@ class Number:
     def _of(self, *parts: Value) -> Number:
         return Number(self.dtype, parts)
 
+    def like(self, value: complex) -> Number:
+        return Number.constant(self.parts[0].b, self.dtype, value, self.lanes)
+
     @property
     def lanes(self) -> int:
         return self.parts[0].type.lanes
 
     def __add__(self, other: Number) -> Number:
         pairs = zip(self.parts, other.parts, strict=True)
-        return Number(
-            self.dtype,
-            tuple([x | y if self.dtype == BOOL else x.loosely("add", y) for x, y in pairs]),
-        )
+        return self._of(*[x | y if self.dtype == BOOL else x + y for x, y in pairs])
 
     def __mul__(self, other: Number) -> Number:
         if self.dtype.parts == 2:
             (a, b), (c, d) = self.parts, other.parts
-            return Number(self.dtype, (_fused(-b, d, a * c), _fused(b, c, a * d)))
+            return self._of(a * c - b * d, a * d + b * c)
         (x,), (y,) = self.parts, other.parts
-        return Number(self.dtype, (x & y if self.dtype == BOOL else x.loosely("mul", y),))
+        return self._of(x & y if self.dtype == BOOL else x * y)
 
     def __sub__(self, other: Number) -> Number:
-        return self._of(
-            *[x.loosely("sub", y) for x, y in zip(self.parts, other.parts, strict=True)]
-        )
+        return self._of(*[x - y for x, y in zip(self.parts, other.parts, strict=True)])
 
     def __neg__(self) -> Number:
         return self._of(*[-part for part in self.parts])
@@ -105,9 +105,19 @@ class Number:
         return reduce(or_, [part.differs(0) for part in self.parts])
 
     def compare(self, relation: str, other: Number) -> Number:
-        pairs = zip(self.parts, other.parts, strict=True)
-        masks = [x.compare(relation, y, unsigned=self.dtype.kind == "uint") for x, y in pairs]
-        return Number(BOOL, (reduce(or_ if relation == "!=" else and_, masks).cast("zext", I8),))
+        """A signed integer may be compared with an unsigned one of the same size."""
+        pairs, kinds = (
+            zip(self.parts, other.parts, strict=True),
+            {self.dtype.kind, other.dtype.kind},
+        )
+        masks = [x.compare(relation, y, unsigned="uint" in kinds) for x, y in pairs]
+        mask = reduce(or_ if relation == "!=" else and_, masks)
+        if len(kinds) > 1:
+            is_first = self.dtype.kind == "int"
+            is_negative = (self if is_first else other).parts[0] < 0
+            holds = relation == "!=" or (relation != "==" and is_first)
+            mask = mask | is_negative if holds else mask & ~is_negative
+        return Number(BOOL, (mask.cast("zext", I8),))
 
     def extreme(self, name: str, other: Number) -> Number:
         """The "maximum" or the "minimum". A NaN wins."""
@@ -126,6 +136,44 @@ class Number:
             real, imaginary = self._of(*[part * 0.5 for part in parts]).elementary("tanh").parts
             return self._of(real * 0.5 + 0.5, imaginary * 0.5)
         return self._of(*elementary.library(f"c{name}", parts, is_complex=True))
+
+    def power(self, exponent: Number) -> Number:
+        result = self.elementary("pow", exponent)
+        # C leaves a complex zero to the power of zero open.
+        return result.where(exponent.truth(), self.like(1)) if self.dtype.parts == 2 else result
+
+    def whole_power(self, exponent: int) -> Number:
+        if exponent < 0 and self.dtype.parts == 2:
+            # A complex infinity has no reciprocal, so the power must not be what overflows.
+            return (self.like(1) / self).whole_power(-exponent)
+        result = self
+        for bit in f"{abs(exponent):b}"[1:]:
+            result = result * result * self if bit == "1" else result * result
+        return result if exponent > 0 else self.like(1) / result
+
+    def direction(self) -> Number:
+        """It has magnitude 1, or is 0 for a zero or a NaN."""
+        select, sizes = self.parts[0].b.select, [abs(part) for part in self.parts]
+        if self.dtype.parts == 1:
+            unit = self.parts[0].b.intrinsic("copysign", self.like(1).parts[0], self.parts[0])
+            return self._of(select(sizes[0] > 0, unit, 0))
+        largest = select(sizes[0] > sizes[1], *sizes)
+        # The larger part becomes 1, even if it is infinite.
+        near = [
+            select(size.equals(largest), self.real(part).direction().parts[0], part / largest)
+            for part, size in zip(self.parts, sizes, strict=True)
+        ]
+        length = elementary.hypot(*near)
+        return self._of(*[select(length > 0, part / length, 0) for part in near])
+
+    def real(self, part: Value) -> Number:
+        return Number(self.dtype.real, (part,))
+
+    def sigmoid_slope(self) -> Number:
+        """It is even, so it can be found on the side where nothing overflows or cancels."""
+        small = (-self).where(self.parts[0] > 0, self).elementary("exp")
+        total = small + self.like(1)
+        return small / (total * total)
 
     def plus_product(self, one: Number, other: Number) -> Number:
         if self.dtype.parts == 2:
@@ -155,14 +203,13 @@ class Number:
 
     def rounded(self, half: DType) -> Number:
         """The nearest value that a half-precision type has."""
-        portable = TARGETS["sse2"]
-        return self.cast(half, portable).cast(self.dtype, portable)
+        return self.cast(half).cast(self.dtype)
 
-    def cast(self, into: DType, target: Target) -> Number:
+    def cast(self, into: DType) -> Number:
         if into == self.dtype:
             return self
         kept = self.parts if into == BOOL else self.parts[: into.parts]
-        parts = [cast(part, self.dtype.real, into.real, target) for part in kept]
+        parts = [cast(part, self.dtype.real, into.real) for part in kept]
         if into == BOOL and len(parts) == 2:
             parts = [parts[0] | parts[1]]
         zeros = [parts[0].b.like(parts[0], 0)] * (into.parts - len(parts))

@@ -116,10 +116,10 @@ class _Transposer:
         address.store(Number(address.dtype, (vector,)), width)
 
     def widen(self, vector: Value) -> Value:
-        return cast(vector, self.transpose.views[1].dtype, self.transpose.dtype, self.target)
+        return cast(vector, self.transpose.views[1].dtype, self.transpose.dtype)
 
     def narrowed(self, vector: Value) -> Value:
-        return cast(vector, self.transpose.dtype, self.transpose.views[0].dtype, self.target)
+        return cast(vector, self.transpose.dtype, self.transpose.views[0].dtype)
 
 
 def _transpose_pieces(b: Builder, vectors: list[Value]) -> list[Value]:

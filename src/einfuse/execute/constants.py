@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
@@ -16,7 +17,7 @@ from einfuse.program.graph import Input, Program
 from einfuse.program.pattern import Pattern
 
 MAX_NON_ZEROS, MAX_SPARSE_ELEMENTS = 1 << 18, 1 << 24
-FITS_ANY_TYPE = 127
+_FITS_ANY_TYPE = 127
 _NUMBER_TYPES = {
     bool: dtypes.BOOL,
     int: dtypes.SIGNED[8],
@@ -24,6 +25,7 @@ _NUMBER_TYPES = {
     complex: dtypes.COMPLEX128,
 }
 NUMBER_INPUTS = {kind: Input(dtype, 0, weak=True) for kind, dtype in _NUMBER_TYPES.items()}
+_UNSIGNED_NUMBER = Input(dtypes.UNSIGNED[8], 0, weak=True)
 
 
 class Sparse:
@@ -47,6 +49,7 @@ class Sparse:
         pattern = Pattern.of_array(self.dense, dtype)
         self.input = Input(dtype, values.ndim, weak=True, pattern=pattern)
         self.digest = pattern.digest
+        self.extremes = [int(f(values, initial=0)) for f in (np.min, np.max) if dtype.is_integer]
         # The first with this digest is kept for as long as any other needs it to be found.
         self._first = self.known.get(self.digest)
         self.known.setdefault(self.digest, self)
@@ -73,6 +76,8 @@ def is_constant(operand: object) -> bool:
 
 
 def constant_input(operand: Any) -> Input:
+    if type(operand) is int and 1 << 63 <= operand < 1 << 64:
+        return _UNSIGNED_NUMBER
     return NUMBER_INPUTS.get(type(operand)) or operand.input
 
 
@@ -86,25 +91,34 @@ def constant_array(operand: Any) -> NDArray[Any]:
         raise ArgumentError("an integer operand is too large for any type") from None
 
 
-def check_integers(program: Program, operands: tuple[Any, ...]) -> None:
-    """As in NumPy, a Python integer must fit the type that it is to take."""
-    for position, dtype in _integer_uses(program):
-        number, bits = operands[position], 8 * dtype.size
-        low = -(1 << (bits - 1)) if dtype.kind == "int" else 0
-        if type(number) is int and not low <= number < low + (1 << bits):
-            raise ArgumentError(f"the number {number} does not fit in {dtype}")
+def may_not_fit(operand: Any) -> bool:
+    return not 0 <= operand <= _FITS_ANY_TYPE if type(operand) is int else type(operand) is Sparse
+
+
+def check_integers(program: Program, operands: Sequence[Any], promotion: dtypes.Promotion) -> None:
+    """An integer with no type of its own must fit the one that it is to take, unless it may wrap."""
+    for position, dtype in _integer_uses(program, promotion):
+        operand, (low, high) = operands[position], dtype.bounds
+        for number in [operand] if type(operand) is int else getattr(operand, "extremes", ()):
+            if not low <= number <= high:
+                raise ArgumentError(f"the number {number} does not fit in {dtype}")
 
 
 @budgeted(1024)
-def _integer_uses(program: Program) -> list[tuple[int, dtypes.DType]]:
-    weak = {n for n, node in enumerate(program.inputs) if node.weak}
-    return [
-        (operand, dtype)
-        for node in program.nodes
-        for operand, dtype in zip(
-            node.operands,
-            node.types if isinstance(node, graph.Pointwise) else [node.dtype] * len(node.operands),
-            strict=True,
-        )
-        if operand in weak and dtype.kind in ("int", "uint")
-    ]
+def _integer_uses(program: Program, promotion: dtypes.Promotion) -> list[tuple[int, dtypes.DType]]:
+    uses = []
+    for node in program.nodes:
+        types, wraps = (node.dtype,) * len(node.operands), False
+        if isinstance(node, graph.Pointwise):
+            types, wraps = node.types, promotion.wraps_numbers(node.operation)
+        for operand, dtype in zip(node.operands, types, strict=True):
+            source = program.nodes[operand]
+            if (
+                isinstance(source, Input)
+                and source.weak
+                and source.dtype.is_integer
+                and dtype.is_integer
+            ):
+                # Past 64 bits it is held as a float, which cannot wrap.
+                uses.append((operand, source.dtype if wraps else dtype))
+    return uses

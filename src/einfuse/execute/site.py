@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from einfuse.execute.frameworks import (
     common_framework,
     describe_all,
     framework_of,
+    shape_of,
 )
 from einfuse.execute.launcher import PREPARED, Record, launcher, make_header, records, remember
 from einfuse.execute.warmup import bind_new_call
@@ -90,8 +91,8 @@ class Site:
         if (result := framework.intercept(self, operands, out)) is not None:
             return result
         call = read_operands(framework, operands, out, kinds)
-        if any([type(x) is int and not 0 <= x <= constants.FITS_ANY_TYPE for x in operands]):
-            constants.check_integers(self._program_for(call), operands)
+        if any(map(constants.may_not_fit, operands)):
+            constants.check_integers(self._program_for(call), operands, framework.promotion)
         result = self.execute(call)
         if out is None:
             return result
@@ -169,8 +170,9 @@ class Site:
         """For a framework that records the call. `values` are the operands as its own arrays."""
         pairs = zip(operands, values, strict=True)
         inputs = describe_all([x if constants.is_constant(x) else value for x, value in pairs])
+        inputs = with_unit_axes(promotion, zip(inputs, map(shape_of, values), strict=True))
         program = self.program(promotion, inputs, None if out is None else describe_all([out])[0])
-        constants.check_integers(program, tuple(operands))
+        constants.check_integers(program, operands, promotion)
         return program
 
     def _program_for(self, call: Call) -> Program:
@@ -178,7 +180,10 @@ class Site:
         for position, constant in call.constants:
             inputs[position] = constant
         out = None if call.out is None else Input(_layout(call.out).dtype, len(call.out.shape))
-        return self.program(call.framework.promotion, tuple(inputs), out)
+        promotion, shapes = call.framework.promotion, [array.shape for array in call.arrays]
+        return self.program(
+            promotion, with_unit_axes(promotion, zip(inputs, shapes, strict=True)), out
+        )
 
     def check(self, call: Call, device: str = CPU) -> Problem:
         program, inputs = self._program_for(call), list(map(_layout, call.arrays))
@@ -235,6 +240,20 @@ def read_operands(
             arrays.append(kinds[position].readable(operand, f"operand {position}"))
     return Call(
         framework, tuple(arrays), None if out is None else kinds[-1].writable(out), tuple(known)
+    )
+
+
+def with_unit_axes(
+    promotion: dtypes.Promotion, operands: Iterable[tuple[Input, Sequence[int]]]
+) -> tuple[Input, ...]:
+    """Some inputs, given with their shapes, with as much of those as the result's type depends on."""
+    return tuple(
+        [
+            replace(node, unit_axes=tuple([n for n, extent in enumerate(shape) if extent == 1]))
+            if promotion.widens_lone_sums and not node.dtype.is_inexact
+            else node
+            for node, shape in operands
+        ]
     )
 
 

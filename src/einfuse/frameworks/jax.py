@@ -41,12 +41,19 @@ caches.on_clear.append(_habits.clear)
 
 
 class JaxPromotion(dtypes.Promotion):
+    compares_exactly = False
+
     def common(self, arrays: Sequence[tuple[DType, int]], numbers: Sequence[complex]) -> DType:
         known = [jax.dtypes.canonicalize_dtype(dtype.numpy) for dtype, _ in arrays]
         return dtypes.named(dtypes.numpy_name(jnp.result_type(*known, *numbers)), "the result")
 
     def inexact(self, dtype: DType) -> DType:
         return dtype if dtype.is_inexact else dtypes.FLOAT64 if dtype.size == 8 else dtypes.FLOAT32
+
+    floating = inexact
+
+    def wraps_numbers(self, operation: str) -> bool:
+        return True
 
     def of_sum(self, dtype: DType) -> DType:
         return self.common([(super().of_sum(dtype), 1)], ())

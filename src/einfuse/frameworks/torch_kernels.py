@@ -41,6 +41,8 @@ launcher.exporters.update(
 class TorchPromotion(dtypes.Promotion):
     """Tensors with axes outrank those without, which outrank numbers."""
 
+    compares_exactly, widens_lone_sums = False, True
+
     def common(self, arrays: Sequence[tuple[DType, int]], numbers: Sequence[complex]) -> DType:
         tiers = [
             [getattr(torch, t.name) for t, rank in arrays if bool(rank) == has]
@@ -63,6 +65,14 @@ class TorchPromotion(dtypes.Promotion):
 
     def inexact(self, dtype: DType) -> DType:
         return dtype if dtype.is_inexact else TYPES[torch.get_default_dtype()]
+
+    floating = inexact
+
+    def wraps_numbers(self, operation: str) -> bool:
+        return operation not in ("where", "maximum", "minimum")
+
+    def rounds_scalars(self, operation: str) -> bool:
+        return operation not in ("multiply", "divide")
 
     def of_sum(self, dtype: DType) -> DType:
         return dtype if dtype.is_inexact else dtypes.SIGNED[8]

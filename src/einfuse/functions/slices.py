@@ -45,7 +45,7 @@ def contract_in_slices(site: Site, operands: Sequence[Any], out: Any, executor: 
         raise GradientError("an executor's workers record no gradient; detach() the operands")
     call = read_operands(framework, operands, out, kinds)
     problem = site.check(call)
-    check_integers(problem.program, tuple(operands))
+    check_integers(problem.program, operands, framework.promotion)
     arrays = [host.as_ndarray(borrow(array)) for array in call.arrays]
     network = Network.of(problem.program, [array.shape for array in arrays])
     assert network is not None

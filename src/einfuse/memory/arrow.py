@@ -72,7 +72,9 @@ def _read(schema_at: int, array_at: int, owner: object, first: int, count: int) 
     if schema.dictionary or not (kind in _TYPES or kind.startswith(_FIXED_SIZE_LIST)):
         family = "dictionary" if schema.dictionary else _FAMILIES.get(kind[0].lower(), "other")
         raise ElementError(
-            _REFUSALS.get(kind, f"the Arrow array has type {family} ({kind!r}), which is not a plain number")
+            _REFUSALS.get(
+                kind, f"the Arrow array has type {family} ({kind!r}), which is not a plain number"
+            )
         )
     if nulls := _count_nulls(array, first, count):
         raise ExchangeError(f"the Arrow array has {nulls} nulls; use fill_null or drop_null")

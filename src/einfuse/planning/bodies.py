@@ -31,6 +31,7 @@ class Apply:
     operation: str
     types: tuple[DType, ...]
     operands: tuple[Expression, ...]
+    parameters: tuple[int, ...] = ()
 
 
 type Expression = int | Constant | Apply
@@ -88,9 +89,10 @@ class Tally:
 
 @dataclass(frozen=True)
 class Elimination:
-    """Inverts a matrix. An axis of size 1 has no label."""
+    """Works out an Invert. An axis of size 1 has no label."""
 
     size: int
+    gives: str
     matrix: tuple[Label | None, Label | None]
     table: tuple[Label | None, Label | None]
 

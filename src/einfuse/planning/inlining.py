@@ -59,7 +59,9 @@ def _is_worthwhile(maker: Step, step: Step, readers: int) -> bool:
 
 def _substituted(step: Step, maker: Step) -> Step:
     others = [factor for factor in step.factors if factor is not maker.result]
-    if is_product(step) and is_product(maker) and step.dtype == maker.dtype:
+    # Factors are multiplied from the left, and only a sum may regroup them.
+    may_lead = bool(step.summed) or maker.result in step.factors[:2]
+    if is_product(step) and is_product(maker) and step.dtype == maker.dtype and may_lead:
         return replace(step, factors=(*maker.factors, *others))
     factors = list(dict.fromkeys([*maker.factors, *others]))
     inner = _rewritten(_expression(maker), lambda n: factors.index(maker.factors[n]))

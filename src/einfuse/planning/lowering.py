@@ -266,7 +266,7 @@ class _Lowering:
         nodes = (*node.operands, index)
         aligned = [range(node.rank - self.program.nodes[n].rank, node.rank) for n in nodes]
         *terms, output = self._choose_labels(nodes, aligned)
-        body = Apply(node.operation, node.types, tuple(range(len(terms))))
+        body = Apply(node.operation, node.types, tuple(range(len(terms))), node.parameters)
         factors = [(self.references[n], term) for n, term in zip(node.operands, terms, strict=True)]
         result = self._result(index, output)
         self._emit(
@@ -380,7 +380,9 @@ class _Lowering:
         rows, columns, table_rows = (
             self._fresh(node.size) if node.size > 1 else None for _ in range(3)
         )
-        body = Elimination(node.size, (rows, columns), (table_rows, self._fresh(2 * node.size + 1)))
+        body = Elimination(
+            node.size, node.gives, (rows, columns), (table_rows, self._fresh(node.width))
+        )
         result = self._new_array(node.dtype, [*batch, *body.table])
         matrix = self.references[node.operands[0]], [*batch, *body.matrix]
         self._emit(node.dtype, (result, [*batch, *body.table]), [matrix], body)

@@ -18,6 +18,7 @@ from einfuse.planning.lowering import lower
 from einfuse.planning.merging import merge_labels
 from einfuse.planning.plan import Guard, Item, Plan, Repeat, Requirements, all_stages
 from einfuse.planning.products import pairwise_variants
+from einfuse.planning.scatters import widen_scatters
 from einfuse.planning.scratch import shared_slots
 from einfuse.planning.signature import Signature
 from einfuse.planning.sizes import Size, expected
@@ -33,6 +34,8 @@ def make_plan(program: Program, signature: Signature, settings: Settings) -> Pla
     steps = lower(program, signature, space)
     if isinstance(settings.target, Gpu):
         steps = parallel_lookups(steps, space)
+    else:
+        steps = widen_scatters(steps, space, settings.target)
     steps = merge_labels(steps, space)
     variants = [inline(variant) for variant in pairwise_variants(steps, space)]
     variants.sort(key=lambda steps: sum(arithmetic_cycles(step, space, settings) for step in steps))

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import reduce, singledispatch
-from itertools import product
 from operator import add
 
 from einfuse.caches import budgeted
 from einfuse.program import graph
-from einfuse.program.graph import EVERYTHING, Input, Program, Span, Window
+from einfuse.program.graph import EVERYTHING, Input, Program, Window
+from einfuse.program.matrices import (
+    DETERMINANT,
+    change_of_cofactors,
+    cofactors,
+    determinant_in,
+    matrix_in,
+)
 from einfuse.program.pointwise import OPERATIONS
 from einfuse.program.terms import Graph, Term, are_apart
 
@@ -109,7 +115,7 @@ def _rule(node: graph.Node, gradient: Term, result: Term, operands: Sequence[Ter
 def _(node: graph.Pointwise, gradient: Term, result: Term, operands: Sequence[Term]) -> Rule:
     pull_back = OPERATIONS[node.operation].pull_back
     assert pull_back is not None
-    shares = pull_back(gradient, result, *map(Term.cast, operands, node.types))
+    shares = pull_back(gradient, result, *map(Term.cast, operands, node.types), *node.parameters)
     return lambda n: shares[n] and shares[n].fitted(operands[n].shape)
 
 
@@ -176,46 +182,20 @@ def _(node: graph.Scatter, gradient: Term, result: Term, operands: Sequence[Term
 
 @_rule.register
 def _(node: graph.Invert, gradient: Term, result: Term, operands: Sequence[Term]) -> Rule:
-    g, batch = result.graph, result.labels[:-2]
-    by_inverse, by_determinant = read_inversion(gradient, node.size)
-    i, j, k, m = range(len(batch), len(batch) + 4)
+    matrices, shares = operands[0].conj(), []
+    # Each part that is not used is left out, since it may be infinite where the other is not.
     pieces = gradient.node.windows if isinstance(gradient.node, graph.Assemble) else ()
-    if node.size <= 3 and pieces and all(window[-1] == 2 * node.size for window in pieces):
-        # Only the determinant is used, and this form holds for singular matrices too.
-        factors, both = [by_determinant, _cofactors(operands[0].conj(), node.size)], (*batch, i, j)
-        return lambda _: g.contract(node.dtype, factors, [batch, both], both)
-    inverse, determinant = (term.conj() for term in read_inversion(result, node.size))
-    terms = [(*batch, k, i), (*batch, k, m), (*batch, j, m)]
-    first = g.contract(node.dtype, [inverse, by_inverse, inverse], terms, (*batch, i, j))
-    second = g.contract(
-        node.dtype, [by_determinant * determinant, inverse], [batch, (*batch, j, i)], (*batch, i, j)
-    )
-    return lambda _: second - first
-
-
-def _cofactors(matrices: Term, size: int) -> Term:
-    g, batch = matrices.graph, (EVERYTHING,) * (matrices.rank - 2)
-
-    def cofactor(row: int, column: int) -> Term:
-        def beyond(down: int, across: int) -> Term:
-            return matrices.sliced((*batch, (row + down) % size, (column + across) % size))
-
-        if size == 3:
-            return beyond(1, 1) * beyond(2, 2) - beyond(1, 2) * beyond(2, 1)
-        if size == 2:
-            return beyond(1, 1) if row == column else -beyond(1, 1)
-        return g.full(1, matrices.dtype, matrices.shape[:-2])
-
-    pieces: list[tuple[Term, Window, bool]] = [
-        (cofactor(row, column), (*batch, row, column), False)
-        for row, column in product(range(size), repeat=2)
-    ]
-    return g.assemble(matrices.dtype, matrices.shape, pieces)
-
-
-def read_inversion(table: Term, size: int) -> tuple[Term, Term]:
-    """The inverse and the determinant in the result of an Invert."""
-    batch = (EVERYTHING,) * (table.rank - 2)
-    return table.sliced((*batch, EVERYTHING, Span(size, 2 * size))), table.sliced(
-        (*batch, 0, 2 * size)
-    )
+    used = {window[-2:] == DETERMINANT for window in pieces} or {False, True}
+    if True in used and node.gives != "adjugate":
+        scale = determinant_in(gradient)
+        scale = scale.sliced((*[EVERYTHING] * scale.rank, None, None))
+        shares.append(scale * cofactors(matrices, node.size))
+    if False in used and node.gives == "inverse":
+        batch, (i, j, k, m) = result.labels[:-2], range(result.rank - 2, result.rank + 2)
+        inverse, by_inverse = matrix_in(result, node.size).conj(), matrix_in(gradient, node.size)
+        terms = [(*batch, k, i), (*batch, k, m), (*batch, j, m)]
+        factors = [inverse, by_inverse, inverse]
+        shares.append(-result.graph.contract(node.dtype, factors, terms, (*batch, i, j)))
+    if node.gives == "adjugate":
+        shares.append(change_of_cofactors(matrices, matrix_in(gradient, node.size).mT, node.size))
+    return lambda _: reduce(add, shares)

@@ -61,6 +61,8 @@ class Input(Node):
     weak: bool = False
     """Whether it takes its precision from what it meets, as a Python number does."""
     pattern: Pattern | None = None
+    unit_axes: tuple[int, ...] = ()
+    """Those of size 1, where the type of a result depends on them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +106,7 @@ class Pointwise(Node):
 
     operation: str
     types: tuple[DType, ...]
+    parameters: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -145,12 +148,19 @@ class Scatter(Node):
 
 @dataclass(frozen=True, kw_only=True)
 class Invert(Node):
-    """For each n by n matrix, the n by 2n + 1 table in which it has been inverted.
+    """For each n by n matrix, the table of n rows in which it has been worked on.
 
-    The inverse is in the n columns from column n, and the determinant is at the top of the last.
+    An inverse or an adjugate is in the n columns from column n. Unless it gives the adjugate, the
+    determinant is at the top of the last column.
     """
 
     size: int
+    gives: str
+    """ "determinant", "inverse" or "adjugate"."""
+
+    @property
+    def width(self) -> int:
+        return self.size * (1 if self.gives == "determinant" else 2) + 2
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,10 @@
 
 `compute` works on the code generator's numbers. `pull_back` works on a graph's terms: given the
 gradient of the result, the result and the operands, it gives each operand's gradient. Complex
-gradients are conjugated, as in torch.
+gradients are conjugated, as in torch. Both are given any constant parameters last.
+
+A derivative must be finite wherever the true one is, to any order. So where a formula would meet zero
+times infinity, it is an operation of its own, whose derivatives are that operation again.
 """
 
 from __future__ import annotations
@@ -10,6 +13,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, Literal
 
 from einfuse.dtypes import BFLOAT16, FLOAT16
@@ -19,8 +23,9 @@ from einfuse.dtypes import BFLOAT16, FLOAT16
 class Operation:
     compute: Callable[..., Any]
     pull_back: Callable[..., Sequence[Any]] | None = None
-    takes: Literal["any", "numbers", "inexact", "ordered", "integers"] = "any"
-    """Integers are cast for an operation on "inexact" operands; other misfits are refused."""
+    takes: Literal["any", "numbers", "inexact", "floats", "ordered", "integers"] = "any"
+    """Integers are cast for "inexact" as a division would, and for "floats" as `exp` would;
+    other misfits are refused."""
     gives: Literal["same", "real", "bool"] = "same"
     conditions: int = 0
     """How many of the first operands are booleans, and so have no part in promotion."""
@@ -28,12 +33,12 @@ class Operation:
     """For one vector."""
 
 
-def _smooth(name: str, slope: Callable[[Any, Any], Any], cycles: float) -> Operation:
-    """A function that the code generator has, with its derivative in terms of x and of y = f(x)."""
+def _smooth(name: str, pull_back: Callable[[Any, Any, Any], Any], cycles: float) -> Operation:
+    """A function of one operand that the code generator has."""
     return Operation(
         lambda x: x.elementary(name),
-        lambda g, y, x: [g * slope(x, y).conj()],
-        takes="inexact",
+        lambda g, y, x: [pull_back(g, y, x)],
+        takes="floats",
         cycles=cycles,
     )
 
@@ -48,10 +53,45 @@ def _pull_back_choice(g: Any, y: Any, a: Any, b: Any) -> Sequence[Any]:
 
 
 def _pull_back_power(g: Any, y: Any, x: Any, p: Any) -> Sequence[Any]:
-    # At x = 0 each formula multiplies zero by infinity, where the limit is zero.
-    by_base = p.equal(0).where(0, p * x.power(p - 1))
-    by_exponent = y * x.equal(0).where(1, x).log()
-    return [g * by_base.conj(), g * by_exponent.conj()]
+    # As in torch and JAX, 0 ** 0 does not change with its exponent.
+    changes = x.not_equal(0).bitwise_or(p.not_equal(0)).cast(y.dtype)
+    slopes = p.power_term(x, p - 1, parameters=(0,)), changes.power_term(x, p, parameters=(1,))
+    return [g * slope.conj() for slope in slopes]
+
+
+def _power_term(scale: Any, x: Any, p: Any, logarithms: int) -> Any:
+    """`scale * x**p * log(x)**logarithms`, in which a zero beats an infinity."""
+    zero, term = x.like(0), x.power(p)
+    if logarithms:
+        term = (term * x.elementary("log").whole_power(logarithms)).where(term.truth(), zero)
+    return (scale * term).where(scale.truth(), zero)
+
+
+def _pull_back_power_term(g: Any, y: Any, scale: Any, x: Any, p: Any, logs: int) -> Sequence[Any]:
+    def term(scale: Any, p: Any, logs: int) -> Any:
+        return g * y.graph.pointwise("power_term", scale, x, p, parameters=(logs,)).conj()
+
+    by_base = term(scale * p, p - 1, logs)
+    if logs:
+        by_base += term(scale * logs, p - 1, logs - 1)
+    return [term(1, p, logs), by_base, term(scale, p, logs + 1)]
+
+
+def _pull_back_whole_power(g: Any, y: Any, x: Any, n: int) -> Sequence[Any]:
+    lower = x if n == 2 else x.whole_power(parameters=(n - 1,))
+    return [g * (lower * n).conj()]
+
+
+def _pull_back_quotient(g: Any, y: Any, a: Any, b: Any, times: int = 1) -> Sequence[Any]:
+    further = a.divide(b, parameters=(times + 1,))
+    by_divisor = -further if times == 1 else further * -times
+    return [g.divide(b.conj(), parameters=(times,)), g * by_divisor.conj()]
+
+
+def _pull_back_direction(g: Any, y: Any, x: Any) -> Sequence[Any]:
+    if x.dtype.kind != "complex":
+        return [None]
+    return [x.equal(0).where(0, (g - y * y * g.conj()) * 0.5 / x.abs())]
 
 
 def _comparison(relation: str, takes: Literal["any", "ordered"] = "ordered") -> Operation:
@@ -72,22 +112,29 @@ OPERATIONS = {
     "negative": Operation(operator.neg, lambda g, y, x: [-g], takes="numbers"),
     "multiply": Operation(operator.mul, lambda g, y, a, b: [g * b.conj(), g * a.conj()]),
     "divide": Operation(
-        operator.truediv,
-        lambda g, y, a, b: [g / b.conj(), -(g / b.conj()) * y.conj()],
+        lambda a, b, times=1: reduce(operator.truediv, [b] * times, a),
+        _pull_back_quotient,
         takes="inexact",
         cycles=5,
     ),
-    "power": Operation(
-        lambda x, p: x.elementary("pow", p), _pull_back_power, "inexact", cycles=200
+    "power": Operation(lambda x, p: x.power(p), _pull_back_power, "inexact", cycles=200),
+    "power_term": Operation(_power_term, _pull_back_power_term, "inexact", cycles=200),
+    "whole_power": Operation(lambda x, n: x.whole_power(n), _pull_back_whole_power, cycles=2),
+    "exp": _smooth("exp", lambda g, y, x: g * y.conj(), 10),
+    "log": _smooth("log", lambda g, y, x: g / x.conj(), 16),
+    "sqrt": _smooth("sqrt", lambda g, y, x: g * 0.5 / y.conj(), 8),
+    "sin": _smooth("sin", lambda g, y, x: g * x.cos().conj(), 16),
+    "cos": _smooth("cos", lambda g, y, x: g * -x.sin().conj(), 16),
+    "tanh": _smooth("tanh", lambda g, y, x: g * ((x + x).sigmoid_slope() * 4).conj(), 16),
+    "sigmoid": _smooth("sigmoid", lambda g, y, x: g * x.sigmoid_slope().conj(), 16),
+    "sigmoid_slope": Operation(
+        lambda x: x.sigmoid_slope(),
+        lambda g, y, x: [g * (y * (x * -0.5).tanh()).conj()],
+        takes="floats",
+        cycles=16,
     ),
-    "exp": _smooth("exp", lambda x, y: y, 10),
-    "log": _smooth("log", lambda x, y: 1 / x, 16),
-    "sqrt": _smooth("sqrt", lambda x, y: 0.5 / y, 8),
-    "sin": _smooth("sin", lambda x, y: x.cos(), 16),
-    "cos": _smooth("cos", lambda x, y: -x.sin(), 16),
-    "tanh": _smooth("tanh", lambda x, y: 1 - y * y, 16),
-    "sigmoid": _smooth("sigmoid", lambda x, y: y * (-x).sigmoid(), 16),
-    "abs": Operation(abs, lambda g, y, x: [g * (x / y.equal(0).where(1, y))], gives="real"),
+    "abs": Operation(abs, lambda g, y, x: [g * x.direction()], gives="real"),
+    "direction": Operation(lambda x: x.direction(), _pull_back_direction, "floats", cycles=2),
     "conj": Operation(lambda x: x.conjugate(), lambda g, y, x: [g.conj()]),
     "maximum": Operation(
         lambda a, b: a.extreme("maximum", b), _pull_back_choice, "ordered", cycles=2

@@ -140,4 +140,4 @@ def _(node: graph.Invert, operands: list[Shape], stated: Shape) -> Shape:
     *batch, rows, columns = operands[0]
     if not rows == columns == node.size:
         raise ShapeError(f"shape {operands[0]} is not that of {node.size} by {node.size} matrices")
-    return (*batch, rows, 2 * rows + 1)
+    return (*batch, rows, node.width)

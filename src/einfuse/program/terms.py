@@ -82,24 +82,50 @@ class Graph:
         """For some terms, the types and ranks of some other arrays, and some Python numbers."""
         typed = [*others, *((term.dtype, term.rank) for term in terms if not term.is_weak)]
         numbers = [*numbers, *(term.dtype.python() for term in terms if term.is_weak)]
-        return self.promotion.common(typed, numbers) if typed or numbers else dtypes.FLOAT64
+        if not typed and not numbers:
+            return dtypes.FLOAT64
+        common = self.promotion.common(typed, numbers)
+        is_huge = not typed and any([term.dtype == dtypes.UNSIGNED[8] for term in terms])
+        return dtypes.UNSIGNED[8] if is_huge and common.is_integer else common
 
-    def pointwise(self, name: str, *operands: Term | complex) -> Term:
+    def pointwise(
+        self, name: str, *operands: Term | complex, parameters: tuple[int, ...] = ()
+    ) -> Term:
         operation = OPERATIONS[name]
-        voters = operands[operation.conditions :]
+        conditions, voters = operands[: operation.conditions], operands[operation.conditions :]
         known = [term for term in voters if isinstance(term, Term)]
         dtype = self.common_type(known, numbers=[n for n in voters if not isinstance(n, Term)])
-        if operation.takes == "inexact":
-            dtype = self.promotion.inexact(dtype)
+        if operation.takes in ("inexact", "floats"):
+            promotion = self.promotion
+            dtype = (promotion.floating if operation.takes == "floats" else promotion.inexact)(
+                dtype
+            )
         if dtype.kind in _REFUSED_KINDS.get(operation.takes, ()):
             raise DTypeError(f"{name} is not defined for {dtype}")
-        terms = [term if isinstance(term, Term) else self.full(term, dtype) for term in operands]
+        terms = [self._operand(x, dtypes.BOOL, name) for x in conditions]
+        terms += [self._operand(x, dtype, name) for x in voters]
         if name == "conj" and dtype.kind != "complex":
             return terms[0]
         types = (dtypes.BOOL,) * operation.conditions + (dtype,) * len(voters)
-        result = {"same": dtype, "real": dtype.real, "bool": dtypes.BOOL}[operation.gives]
-        rank, sources = max(term.rank for term in terms), tuple(term.index for term in terms)
-        return self.add(graph.Pointwise(result, rank, sources, operation=name, types=types))
+        if operation.gives == "bool" and self.promotion.compares_exactly:
+            types = _exact_types(terms) or types
+        node = graph.Pointwise(
+            {"same": dtype, "real": dtype.real, "bool": dtypes.BOOL}[operation.gives],
+            max(term.rank for term in terms),
+            tuple(term.index for term in terms),
+            operation=name,
+            types=types,
+            parameters=parameters,
+        )
+        return self.add(node)
+
+    def _operand(self, x: Term | complex, dtype: DType, operation: str) -> Term:
+        if not isinstance(x, Term):
+            return self.full(x, dtype)
+        is_exact = dtype == dtype.arithmetic or x.dtype.size == 1
+        if is_exact or not (x.rank or self.promotion.rounds_scalars(operation)):
+            return x
+        return x.astype(dtype)
 
     def contract(
         self,
@@ -132,6 +158,16 @@ class Graph:
         return self.add(
             graph.Assemble(dtype, len(shape), indices, shape=shape, windows=windows, adds=adds)
         )
+
+
+def _exact_types(terms: Sequence[Term]) -> tuple[DType, ...]:
+    """For a comparison of integers whose common type may not hold them all."""
+    kinds = [term.dtype for term in terms]
+    if not all([dtype.is_integer for dtype in kinds]):
+        return ()
+    if dtypes.UNSIGNED[8] in kinds:
+        return tuple([(dtypes.SIGNED if t.kind == "int" else dtypes.UNSIGNED)[8] for t in kinds])
+    return (dtypes.SIGNED[8],) * len(terms) if any([term.is_weak for term in terms]) else ()
 
 
 def renumbered(node: Node, number: Callable[[int], int]) -> Node:
@@ -212,6 +248,21 @@ class Term:
             if dtype == self.dtype
             else self.graph.contract(dtype, [self], [self.labels], self.labels)
         )
+
+    def astype(self, dtype: DType) -> Term:
+        """A cast that rounds, though half precision is otherwise held in float32 within a kernel."""
+        return self.cast(dtype) if dtype in (self.dtype, dtype.arithmetic) else self.rounded(dtype)
+
+    def rounded(self, half: DType) -> Term:
+        exact = self.dtype.real.arithmetic if self.dtype.is_inexact else dtypes.FLOAT64
+        node = graph.Pointwise(
+            half, self.rank, (self.index,), operation=f"round_to_{half}", types=(exact,)
+        )
+        return self.graph.add(node)
+
+    @property
+    def mT(self) -> Term:
+        return self.permuted((*self.labels[:-2], self.rank - 1, self.rank - 2))
 
     def permuted(self, axes: Sequence[int]) -> Term:
         return self.graph.contract(self.dtype, [self], [self.labels], axes)

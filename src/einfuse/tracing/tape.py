@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from einfuse.caches import budgeted
 from einfuse.dtypes import Promotion
-from einfuse.execute.site import Site, check_out_shape
+from einfuse.execute.site import Site, check_out_shape, with_unit_axes
+from einfuse.program import graph
 from einfuse.program.graph import Input, Program
 from einfuse.program.shapes import Shape, infer_shapes
-from einfuse.program.terms import Graph
+from einfuse.program.terms import Graph, Term
 
 type Entry = tuple[Program, tuple[int, ...]] | None
 """An operation and the slots of its operands, or None for the next input. Each result takes a slot."""
@@ -39,9 +40,8 @@ def outcome(
     site: Site, promotion: Promotion, out: Form | None, *operands: Form
 ) -> tuple[Program, list[Form]]:
     """The Program for a call, and the forms of its results."""
-    program = site.program(
-        promotion, tuple([form.input for form in operands]), out.input if out else None
-    )
+    inputs = with_unit_axes(promotion, [(form.input, form.shape) for form in operands])
+    program = site.program(promotion, inputs, out.input if out else None)
     shapes, nodes = infer_shapes(program, [form.shape for form in operands]), program.nodes
     results = [form_of(Input(nodes[n].dtype, nodes[n].rank), shapes[n]) for n in program.results]
     if out is not None:
@@ -52,25 +52,41 @@ def outcome(
 @budgeted(512)
 def detached(program: Program) -> Program:
     """The same values, through which no gradient flows."""
-    graph = Graph(program.inputs)
-    terms = graph.include(program, graph.inputs)
-    return graph.finish([terms[result].detach() for result in program.results])
+    g = Graph(program.inputs)
+    terms = g.include(program, g.inputs)
+    return g.finish([terms[result].detach() for result in program.results])
 
 
 @budgeted(512)
 def tape_program(
     entries: tuple[Entry, ...], inputs: tuple[Input, ...], results: tuple[int, ...]
 ) -> Program:
-    graph = Graph(inputs)
-    remaining, terms = iter(graph.inputs), []
+    g = Graph(inputs)
+    remaining, terms = iter(g.inputs), []
     for entry in entries:
         if entry is None:
             terms.append(next(remaining))
         else:
             program, operands = entry
-            included = graph.include(program, [terms[slot] for slot in operands])
-            terms += [included[result] for result in program.results]
-    return graph.finish([terms[slot] for slot in results])
+            included = g.include(program, [terms[slot] for slot in operands])
+            terms += [_as_stored(included[result], program) for result in program.results]
+    return g.finish([terms[slot] for slot in results])
+
+
+def _as_stored(result: Term, program: Program) -> Term:
+    """An operation in half precision is worked out in float32, and then rounded as an array would be."""
+    if result.dtype == result.dtype.arithmetic or all(
+        [_only_moves(n, program) for n in program.nodes]
+    ):
+        return result
+    return result.rounded(result.dtype)
+
+
+def _only_moves(node: graph.Node, program: Program) -> bool:
+    if isinstance(node, graph.Contraction):
+        is_alone = [program.nodes[n].dtype for n in node.operands] == [node.dtype]
+        return is_alone and set(node.terms[0]) <= set(node.output)
+    return not isinstance(node, graph.Pointwise | graph.Scatter | graph.Invert)
 
 
 @budgeted(512)

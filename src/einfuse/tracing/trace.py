@@ -119,8 +119,8 @@ class Trace:
         target = None if out is None else self.lift(out)
         written = None if target is None else target._read().form
         program, forms = outcome(site, self._promotion, written, *[slot.form for slot in slots])
-        if int in map(type, operands):
-            constants.check_integers(program, tuple(operands))
+        if any(map(constants.may_not_fit, operands)):
+            constants.check_integers(program, operands, self._promotion)
         if self._was_recording and not self._leader.is_recording():
             program = detached(program)
         self.entries.append((program, tuple([slot.number for slot in slots])))

@@ -68,7 +68,7 @@ class Sources(NamedTuple):
 
 
 def emit_launches(plan: Plan) -> Sources:
-    host, device = Module(), Module(aligned=True)
+    host, device = Module(), Module(aligned=True, converts_half=True)
     with host.function("launch_all", I64, [POINTER] * 5, internal=True) as b:
         *arguments, kernels = b.arguments
         frame = HostFrame(b, plan, *arguments)

@@ -122,7 +122,7 @@ class TallyThreads(_Indexed):
         for words in self._words(tile, point, 1, 0):
             largest, *digits = (address.load(I64) for address in words)
             if not digits:
-                return Number(SIGNED[8], (largest,)).cast(dtype, self.target)
+                return Number(SIGNED[8], (largest,)).cast(dtype)
             total = digits[-1].cast("sitofp", F64)
             for digit in digits[-2::-1]:
                 total = digit.cast("sitofp", F64) + total * power_of_two(-self.digit_bits, total)
@@ -130,7 +130,7 @@ class TallyThreads(_Indexed):
             infinite = b.select(digits[0].equals(_RISES | _FALLS), nan, infinite)
             finite = _scaled(total, -self._shift(largest))
             parts.append(b.select(largest.equals(_NOT_FINITE), infinite, finite))
-        return Number(dtype.doubled, tuple(parts)).cast(dtype, self.target)
+        return Number(dtype.doubled, tuple(parts)).cast(dtype)
 
 
 def _scaled(x: Value, exponent: Value) -> Value:
