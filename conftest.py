@@ -16,8 +16,6 @@ _common = {
 settings.register_profile("quick", max_examples=20, derandomize=True, **_common)
 settings.register_profile("long", max_examples=int(os.environ.get("EXAMPLES", "1000")), **_common)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
-# Otherwise timing would decide which kernel a test runs.
-os.environ["EINFUSE_GENERIC"] = "0"
 
 
 @pytest.fixture

@@ -114,6 +114,4 @@ def test_pyscf_gives_the_same_energy_and_compiles_little(tmp_path):
     ours, theirs = (coupled_cluster("6-31g", 50, name, on_disk=True)[0] for name in ("einfuse", "numpy"))
     print(abs(ours - theirs) < 1e-9, round(ours, 2), ef.cache_stats().compiled < 10)
     """
-    assert (
-        run_python(code, EINFUSE_CACHE_DIR=str(tmp_path), EINFUSE_GENERIC="") == "True -0.14 True"
-    )
+    assert run_python(code, EINFUSE_CACHE_DIR=str(tmp_path)) == "True -0.14 True"

@@ -30,7 +30,6 @@ TYPES = ["bool", "int8", "uint64", "float32", "float64", "complex64", "complex12
 
 @pytest.fixture(autouse=True)
 def _in_a_rush(monkeypatch):
-    monkeypatch.delenv("EINFUSE_GENERIC")
     monkeypatch.setattr(warmup, "RUSH_CALLS", 0)
     yield
     launcher.records.clear()

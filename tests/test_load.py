@@ -159,7 +159,7 @@ def test_a_thread_with_a_small_stack_compiles_and_calls(kibibytes, tmp_path):
     threading.stack_size({kibibytes} << 10)
     print(*ThreadPoolExecutor(1).submit(everything).result())
     """
-    found = run(code, EINFUSE_CACHE_DIR=str(tmp_path), EINFUSE_GENERIC="")
+    found = run(code, EINFUSE_CACHE_DIR=str(tmp_path))
     assert found == f"8 {kibibytes}"
 
 

@@ -38,6 +38,5 @@ with pytest.MonkeyPatch.context() as _patch:
 @pytest.fixture(autouse=True)
 def _ours(request, monkeypatch):
     monkeypatch.setattr(np, "einsum", einsum)
-    monkeypatch.delenv("EINFUSE_GENERIC")
     if request.node.originalname in DIFFERENCES:
         request.applymarker(pytest.mark.xfail(strict=True))

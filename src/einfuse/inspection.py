@@ -8,7 +8,7 @@ from typing import Any
 from einfuse.codegen.gpu.launches import emit_launches
 from einfuse.codegen.kernel import emit_kernel
 from einfuse.errors import ArgumentError
-from einfuse.execute.binding import find_recipe
+from einfuse.execute.binding import find_recipe, find_specialiser
 from einfuse.execute.device import common_device, is_uniform
 from einfuse.execute.frameworks import NUMPY, as_array, common_framework, framework_of
 from einfuse.execute.site import Site, read_operands
@@ -44,7 +44,7 @@ class Inspection:
             options = options.on(get_device(device_index(device)).target, numbers)
         elif isinstance(options.target, Gpu):
             options = options._replace(by_value=numbers)
-        self._recipe, _ = find_recipe(problem, options)
+        self._recipe, self._symbols = find_recipe(problem, find_specialiser(problem, options))
 
     def compile(self) -> None:
         if host.is_runnable(self._recipe.settings.target):
@@ -56,7 +56,7 @@ class Inspection:
             return self._recipe.plan()
 
     def explain(self) -> str:
-        return explain(self.plan)
+        return explain(self.plan, self._symbols)
 
     def source(self, language: str) -> str:
         plan = self.plan

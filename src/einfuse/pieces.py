@@ -45,8 +45,5 @@ def _site(piece: Piece) -> Site:
     def formula(g: Graph, _: Input | None) -> list[Term]:
         return [g.contract(piece.dtype, g.inputs, piece.terms, piece.output, path=piece.path)]
 
-    # A sum of pieces should not depend on which worker had seen which of them before.
-    options = Options(
-        memory_limit=piece.memory_limit, may_start_generic=False, sharers=piece.pieces
-    )
+    options = Options(memory_limit=piece.memory_limit, sharers=piece.pieces)
     return Site(formula, options=options)

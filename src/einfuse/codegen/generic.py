@@ -110,8 +110,7 @@ class _Task:
         self.tables = [b.reserve(3 * WORD * BLOCK) for _ in (BATCH, ROWS, COLUMNS, DEPTH)]
         own, area = scratch + worker * generic.local_bytes(dtype), BLOCK * BLOCK
         self.blocks = [
-            Address(own + n * area * dtype.size, kind, area * kind.real.size)
-            for n, kind in enumerate((dtype, dtype, dtype.doubled))
+            Address(own + n * area * dtype.size, dtype, area * dtype.real.size) for n in range(3)
         ]
 
     def emit(self) -> None:
@@ -131,7 +130,7 @@ class _Task:
             with b.loop(0, width) as column:
                 total = self._in_block(RESULT, row * BLOCK + column).load(SCALAR)
                 place = line.plus(self._offset(COLUMNS, column, RESULT))
-                place.store(total.cast(self.dtype), SCALAR)
+                place.store(total, SCALAR)
 
     def _locate(self, group: int, start: Index, most: int, multiple: int) -> Value:
         """Fill a group's table, in whole tiles. Gives how many of its points exist."""
@@ -165,8 +164,12 @@ class _Task:
     def _multiply(self, row: Index, column: Index, depth: Value, is_first: Value) -> None:
         b, (rows, lanes), size = self.b, self.tile, self.dtype.real.size
         width, zero = Width(lanes, lanes), Number.constant(b, self.dtype, 0, lanes)
+        # Only a negative zero leaves every product as it is, where there is nothing to sum.
+        start = (-zero).where(_word(_group(self.product, DEPTH), 1).equals(0), zero)
+        corner = self._in_block(RESULT, row * BLOCK + column)
         places = [(i, j * lanes) for i in range(rows) for j in range(TILE_VECTORS)]
-        sums = {place: Total(zero) for place in places}
+        homes = {(i, j): corner.plus((i * BLOCK + j) * size) for i, j in places}
+        sums = {at: Total(start.where(is_first, homes[at].load(width))) for at in places}
         with b.loop(
             0, depth, carrying=[part for total in sums.values() for part in total.parts]
         ) as k:
@@ -176,8 +179,5 @@ class _Task:
             vectors = {j: right.plus(j * size).load(width) for _, j in places[:TILE_VECTORS]}
             for i, j in places:
                 sums[i, j].set(sums[i, j].get().plus_product(factors[i], vectors[j]))
-        corner = self._in_block(RESULT, row * BLOCK + column)
-        for i, j in places:
-            place = corner.plus((i * BLOCK + j) * corner.dtype.real.size)
-            new = sums[i, j].get().cast(corner.dtype)
-            place.store(new.where(is_first, new + place.load(width)), width)
+        for at in places:
+            homes[at].store(sums[at].get(), width)

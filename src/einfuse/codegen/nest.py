@@ -125,13 +125,16 @@ class NestEmitter:
         totals = [[Total(zero) for _ in range(copies)] for _ in points]
         carrying = [part for row in totals for total in row for part in total.parts]
         for inner in self.tiles(tile, self.nest.summed, carrying):
+            # A remainder all goes to the first, so that it does not matter how it was cut up.
+            strip = inner.spots[-1]
+            is_whole = len(strip) == copies and strip[-1].width.used == self.lanes
             for term in product(*inner.spots[len(tile.spots) :]):
                 self.loaded = {}
                 last = term[-1]
                 partial = self.along_sum and last.width.used != self.lanes
                 mask = self.b.first_lanes(last.width.used, self.lanes) if partial else None
                 for point, row in zip(points, totals, strict=True):
-                    total = row[last.offset // self.lanes % copies]
+                    total = row[last.offset // self.lanes % copies if is_whole else 0]
                     old = total.get()
                     new = self.accumulate(old, inner, point + term)
                     total.set(new if mask is None else new.where(mask, old))

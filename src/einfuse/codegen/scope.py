@@ -50,11 +50,12 @@ class Frame:
             return size
         if size not in self._known:
             total: Index = 0
+            given = dict(self.plan.known)
             with self.b.prologue():
                 for symbols, coefficient in size.terms:
                     term: Index = coefficient
                     for symbol in symbols:
-                        term = term * self.symbol(symbol)
+                        term = term * (given.get(symbol) or self.symbol(symbol))
                     total = total + term
             self._known[size] = total
         return self._known[size]

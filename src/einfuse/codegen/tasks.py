@@ -74,7 +74,9 @@ def _trips(frame: Frame, loop: Loop) -> Index:
 
 
 def _length(frame: Frame, loop: Loop, start: Index) -> Count:
-    length = frame.b.minimum(frame.size(loop.extent) - start, loop.block)
-    if isinstance(loop.extent, int):
-        return Count(length, frozenset([loop.block, loop.extent % loop.block or loop.block]))
+    extent = frame.size(loop.extent)
+    length = frame.b.minimum(extent - start, loop.block)
+    if isinstance(extent, int):
+        whole = [loop.block] * (extent >= loop.block)
+        return Count(length, frozenset([*whole, extent % loop.block or loop.block]))
     return Count(length, None)

@@ -81,17 +81,17 @@ def find_specialiser(problem: Problem, options: Options) -> Specialiser:
         memory, threads = host.memory_bytes(), max(pool.get_num_threads() // options.sharers, 1)
     limit = memory // SCRATCH_SHARE if limit is None else limit
     settings = Settings(target, threads, options.schedule, limit, options.by_value)
-    return specialiser(problem.program, settings)
+    return specialiser(*problem, settings)
 
 
-def find_recipe(problem: Problem, options: Options) -> tuple[Recipe, list[int]]:
+def find_recipe(problem: Problem, kernels: Specialiser) -> tuple[Recipe, list[int]]:
     with jit.lock:
-        return find_specialiser(problem, options).choose(problem.dimensions, problem.layouts)
+        return kernels.choose(problem.dimensions, problem.layouts)
 
 
-def bind(problem: Problem, options: Options, team: int | None = None) -> Binding:
+def bind(problem: Problem, kernels: Specialiser, team: int | None = None) -> Binding:
     """`team` is the address of a pool to use in place of our own."""
-    recipe, values = find_recipe(problem, options)
+    recipe, values = find_recipe(problem, kernels)
     executable = recipe.executable()
     *offsets, scratch = executable.requirements.offsets(partial(evaluate, values=values))
     if isinstance(executable.code, DeviceCode):

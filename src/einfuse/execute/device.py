@@ -12,7 +12,7 @@ from einfuse import caches
 from einfuse.codegen.gpu.launches import CUBLAS_ERRORS, MISALIGNED
 from einfuse.codegen.kernel import BAD_INDEX
 from einfuse.errors import DeviceError
-from einfuse.execute.binding import Options, Problem, bind, overlap_spans
+from einfuse.execute.binding import Options, Problem, bind, find_specialiser, overlap_spans
 from einfuse.execute.frameworks import Framework, framework_of
 from einfuse.memory import gpu, host
 from einfuse.memory.borrow import borrow
@@ -66,7 +66,8 @@ class Launch:
         self.framework, self.device = framework, get_device(device_index(device))
         on_host = [n for n in range(count) if places[n] == CPU]
         by_value = tuple([n for n in on_host if is_uniform(problem.layouts[n])])
-        self.binding = bind(problem, options.on(self.device.target, by_value))
+        kernels = find_specialiser(problem, options.on(self.device.target, by_value))
+        self.binding = bind(problem, kernels)
         self._entry, self._sizes = _Entry(self.binding.executable.entry), words(*self.binding.sizes)
 
         self._inputs = program.inputs

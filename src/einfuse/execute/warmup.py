@@ -2,6 +2,7 @@
 
 A program that makes many different contractions in a rush would spend its time compiling. So those
 start on the generic kernel, and each gets its own once it has cost as much as compiling would.
+The two give the same bits, so the clock decides nothing but speed.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from einfuse.codegen.generic import emit_generic
 from einfuse.codegen.kernel import ENTRY
 from einfuse.dtypes import DType
 from einfuse.execute.binding import Binding, Options, Problem, bind, bind_on_host, find_specialiser
+from einfuse.execute.variants import Learner, Specialiser
 from einfuse.planning import generic
 from einfuse.planning.network import Network
 from einfuse.planning.plan import Requirements
@@ -41,21 +43,22 @@ def bind_new_call(
     with jit.lock:
         is_soon = monotonic() - _last_new_call < RUSH_GAP_SECONDS
         _rush = min(_rush + 1, RUSH_CALLS + 1) if is_soon else max(_rush - 1, 1)
-        is_allowed = options.may_start_generic and os.environ.get("EINFUSE_GENERIC") != "0"
-        found = _bind_generic(problem, options, team) if is_allowed and _rush > RUSH_CALLS else None
-        found = found or (bind(problem, options, team), None)
+        kernels = find_specialiser(problem, options)
+        may_wait = options.may_start_generic and _rush > RUSH_CALLS and options.memory_limit is None
+        is_allowed = may_wait and os.environ.get("EINFUSE_GENERIC") != "0"
+        found = _bind_generic(problem, kernels, team) if is_allowed else None
+        found = found or (bind(problem, kernels, team), None)
         _last_new_call = monotonic()
         return found
 
 
 def _bind_generic(
-    problem: Problem, options: Options, team: int | None
+    problem: Problem, kernels: Specialiser, team: int | None
 ) -> tuple[Binding, Callable[[], bool] | None] | None:
-    program, layouts = problem.program, problem.layouts
+    program, layouts = kernels.program, problem.layouts
     network = Network.of(program, [layout.shape for layout in layouts[: len(program.inputs)]])
-    if network is None or network.sparse or options.memory_limit is not None:
+    if network is None or network.sparse or not isinstance(kernels, Learner):
         return None
-    kernels = find_specialiser(problem, options)
     if kernels.has(problem.dimensions, layouts):
         return None
     target = kernels.settings.target

@@ -24,7 +24,7 @@ from einfuse.codegen.builder import (
     Variable,
 )
 from einfuse.codegen.kernel import BAD_INDEX, DONE
-from einfuse.execute.binding import Binding, Options, Problem, bind
+from einfuse.execute.binding import Binding, Options, Problem, bind, find_specialiser
 from einfuse.execute.launcher import call_entry, make_header
 from einfuse.memory import layouts
 from einfuse.planning.target import CACHE_LINE
@@ -65,7 +65,8 @@ def call_kernel(*operands: Any, program: Program, platform: str) -> Sequence[Any
     dimensions = infer_dimensions(program, [operand.shape for operand in operands])
     inputs = [layouts.dense(dtypes.parse(operand.dtype), operand.shape) for operand in operands]
     results = [layouts.dense(program.nodes[n].dtype, dimensions.shape(n)) for n in program.results]
-    binding = bind(Problem(program, dimensions, inputs + results), options)
+    problem = Problem(program, dimensions, inputs + results)
+    binding = bind(problem, find_specialiser(problem, options))
     name = _publish(binding, len(results), to_text(program), inputs, platform)
     shapes = [jax.ShapeDtypeStruct(layout.shape, layout.dtype.numpy) for layout in results]
     shapes.append(jax.ShapeDtypeStruct((binding.scratch_bytes + CACHE_LINE,), np.uint8))

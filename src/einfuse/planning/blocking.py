@@ -192,6 +192,7 @@ def loop_order(draft: Draft, *, hoist_largest: bool = True) -> Labels:
     # Every block must finish a piece of each export, and an intermediate must be whole when read.
     labels = set.intersection(*(set(step.labels) for step in group.steps if group.exports(step)))
     labels -= {label for step in writes for label in step.summed}
+    labels -= {label for step in group.steps if step.is_sequential for label in step.summed}
     labels -= {label for step in group.steps for label in step.core}
     for value in (*reads, *(step.result for step in writes)):
         labels -= {

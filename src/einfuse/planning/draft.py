@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import takewhile
@@ -12,6 +12,7 @@ from einfuse.dtypes import DType
 from einfuse.planning import places
 from einfuse.planning.bodies import Lookup, Sparse
 from einfuse.planning.places import Place
+from einfuse.planning.sizes import Size, expected
 from einfuse.planning.steps import Space, Step, Value, unique
 from einfuse.planning.target import Target
 from einfuse.program.graph import Label, Labels
@@ -219,11 +220,20 @@ class Draft:
 
     def memory_bytes(self) -> tuple[int, int]:
         """How much it reads from memory, and how much it writes."""
-        sides: tuple[dict[object, int], dict[object, int]] = {}, {}
+        read, written = self._traffic(self.group.space.volume)
+        return expected(read), expected(written)
+
+    def bytes_moved(self) -> Size:
+        """Both of those together, in any call."""
+        read, written = self._traffic(self.group.space.size)
+        return read + written
+
+    def _traffic(self, volume: Callable[[Iterable[Label]], Size]) -> tuple[Size, Size]:
+        sides: tuple[dict[object, Size], dict[object, Size]] = {}, {}
         for action in self.actions:
             for position, place in enumerate(action.places):
                 if place.view is not None:
-                    size = self.group.space.volume(place.view.strides) * place.dtype.size
+                    size = volume(place.view.strides) * place.dtype.size
                     sides[position == 0][place.view.buffer, place.view.offset] = size
         return sum(sides[0].values()), sum(sides[1].values())
 

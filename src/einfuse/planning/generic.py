@@ -1,6 +1,7 @@
 """Describes a contraction to the generic kernel, which takes every size and stride as an argument.
 
 The kernel does a list of batched matrix products. Each of the four loops of one is a group of labels.
+It adds terms one by one, as a kernel for a sequenced Program does, so the two give the same bits.
 """
 
 from __future__ import annotations
@@ -53,7 +54,7 @@ def tile_for(dtype: DType, target: Target) -> Tile:
 
 def local_bytes(dtype: DType) -> int:
     """One thread's scratch: a block of each factor, and one of totals."""
-    return BLOCK * BLOCK * (2 * dtype.size + dtype.doubled.size)
+    return 3 * BLOCK * BLOCK * dtype.size
 
 
 class Description(NamedTuple):
@@ -90,8 +91,8 @@ def describe(
             scratch += round_up(dtype.size * network.volume(pair.kept), CACHE_LINE)
         tensors.append(result)
         labels = [label for label in pair.labels if sizes[label] > 1]
-        three, groups = _arrange(tensors[pair.one], tensors[pair.other], result, labels)
-        if max(map(len, groups)) > MAX_AXES:
+        three, groups = _arrange(tensors[pair.one], tensors[pair.other], result, labels, dtype)
+        if max(map(len, groups)) > MAX_AXES or not _rounds_alike(three, groups, dtype):
             return None
         words += [tensor.place for tensor in three]
         for group in groups:
@@ -115,18 +116,26 @@ def _strides(labels: Labels, strides: Sequence[int]) -> Counter[Label]:
 
 
 def _arrange(
-    left: _Tensor, right: _Tensor, result: _Tensor, labels: Sequence[Label]
+    left: _Tensor, right: _Tensor, result: _Tensor, labels: Sequence[Label], dtype: DType
 ) -> tuple[tuple[_Tensor, ...], list[list[Label]]]:
-    """Puts the result's innermost label among the columns, and orders each group as memory is."""
+    """Puts the result's innermost label among the columns, and orders the results as memory is."""
     kept = sorted((n for n in labels if n in result.strides), key=lambda n: abs(result.strides[n]))
     batch = [label for label in kept if label in left.strides and label in right.strides]
     free = [label for label in kept if label not in batch]
-    if free and free[0] in left.strides:
+    # A complex multiply-add rounds differently with its factors swapped.
+    if free and free[0] in left.strides and dtype.parts == 1:
         left, right = right, left
     rows, columns = ([label for label in free if label in side.strides] for side in (left, right))
-    depth = [label for label in labels if label not in kept]
-    depth.sort(key=lambda label: abs(left.strides[label]) + abs(right.strides[label]))
+    depth = sorted((label for label in labels if label not in kept), reverse=True)
     return (left, right, result), [batch, rows, columns, depth]
+
+
+def _rounds_alike(
+    three: Sequence[_Tensor], groups: Sequence[Sequence[Label]], dtype: DType
+) -> bool:
+    """A plan sums a label that only one factor moves along first, and fuses nothing with no sum."""
+    is_shared = all(tensor.strides[label] for tensor in three[:RESULT] for label in groups[DEPTH])
+    return is_shared and (dtype.parts == 1 or bool(groups[DEPTH]))
 
 
 def _price(network: Network, groups: Sequence[Sequence[Label]], tile: Tile) -> tuple[int, float]:

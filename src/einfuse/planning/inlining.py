@@ -43,6 +43,9 @@ def _without_unread(steps: Sequence[Step]) -> list[Step]:
 
 
 def _is_worthwhile(maker: Step, step: Step, readers: int) -> bool:
+    if step.is_sequential and step.body is None and len(step.factors) > 1:
+        # That would change which of its multiplications is fused with the sum.
+        return False
     if not maker.labels and not maker.factors:
         return step.body is not None or not step.summed
     factors = len(step.factors) + len(maker.factors) - 1
@@ -60,7 +63,7 @@ def _is_worthwhile(maker: Step, step: Step, readers: int) -> bool:
 def _substituted(step: Step, maker: Step) -> Step:
     others = [factor for factor in step.factors if factor is not maker.result]
     # Factors are multiplied from the left, and only a sum may regroup them.
-    may_lead = bool(step.summed) or maker.result in step.factors[:2]
+    may_lead = not step.is_sequential if step.summed else maker.result in step.factors[:2]
     if is_product(step) and is_product(maker) and step.dtype == maker.dtype and may_lead:
         return replace(step, factors=(*maker.factors, *others))
     factors = list(dict.fromkeys([*maker.factors, *others]))

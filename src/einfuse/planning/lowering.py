@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import singledispatchmethod
-from itertools import combinations, count
+from itertools import chain, combinations, count
 from typing import Any
 
 from einfuse.dtypes import SIGNED, UNSIGNED, DType
@@ -253,7 +253,16 @@ class _Lowering:
         else:
             result = self._result(index, output)
         before = len(self.steps)
-        self._emit(node.dtype, (result, output), factors, reduction=node.reduction, path=node.path)
+        numbered = zip(chain(*node.terms), chain(*terms), strict=True)
+        summed = {n: label for n, label in numbered if label is not None and label not in kept}
+        self._emit(
+            node.dtype,
+            (result, output),
+            factors,
+            reduction=node.reduction,
+            path=node.path,
+            sequence=tuple([summed[n] for n in sorted(summed)]) if node.in_order else (),
+        )
         for step in self.steps[before:]:
             for operand, term, factor in zip(node.operands, terms, step.factors, strict=False):
                 given = self.program.nodes[operand]

@@ -18,7 +18,7 @@ def merge_labels(steps: Sequence[Step], space: Space) -> list[Step]:
     for value in values:
         for label in value.labels:
             holders[label].append(value)
-    rigid = {label for step in steps for label in step.core}
+    rigid = {label for step in steps for label in (*step.core, *step.sequence)}
     for value in values:
         rigid.update(
             n for n in (*value.labels, *value.whole.labels) if value.pattern or not value.passes(n)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import permutations
+from itertools import pairwise, permutations
 from math import prod
 
 from einfuse.dtypes import DType
@@ -53,10 +53,11 @@ def make_operation(
     body = action.step.body if action.step else None
     # A scatter adds each element on its own, so none of its labels is a sum in registers.
     sums = () if isinstance(body, Lookup) else action.summed
-    kept, summed = (
-        make_spans(labels, views, loops, space, space.sizes)
-        for labels in ([label for label in action.labels if label not in sums], sums)
-    )
+    kept = make_spans([n for n in action.labels if n not in sums], views, loops, space, space.sizes)
+    if action.step and action.step.is_sequential:
+        summed = make_spans(action.step.summed, views, loops, space, space.sizes, in_order=True)
+    else:
+        summed = make_spans(sums, views, loops, space, space.sizes)
     distant = [
         place.view is not None and space.volume(place.labels) * place.dtype.size > target.l1_bytes
         for place in action.places
@@ -86,6 +87,8 @@ def make_spans(
     loops: Mapping[Label, Loop],
     space: Space,
     lengths: Mapping[Label, int],
+    *,
+    in_order: bool = False,
 ) -> list[Span]:
     """The fewest axes that cover one block of some labels. `lengths` are for those with no loop."""
     found = []
@@ -98,7 +101,7 @@ def make_spans(
             even = isinstance(extent, int) and extent % loop.block == 0
             axis = Axis(loop.block, strides) if even else Axis(1, strides, label)
             found.append(Span((label,), axis, loop.block))
-    return _merge(found)
+    return _merge(found, in_order=in_order)
 
 
 def _writes_in_sequence(nest: Nest, loops: Mapping[Label, Loop]) -> bool:
@@ -116,8 +119,8 @@ def _writes_in_sequence(nest: Nest, loops: Mapping[Label, Loop]) -> bool:
     return is_long and all(axis.unroll == 1 for axis in outer)
 
 
-def _merge(spans: list[Span]) -> list[Span]:
-    for outer, inner in permutations(spans, 2):
+def _merge(spans: list[Span], *, in_order: bool = False) -> list[Span]:
+    for outer, inner in pairwise(spans) if in_order else permutations(spans, 2):
         extent = inner.axis.extent
         if inner.axis.scaled_by is None and outer.axis.strides == tuple(
             stride * extent for stride in inner.axis.strides
@@ -126,9 +129,8 @@ def _merge(spans: list[Span]) -> list[Span]:
                 outer.axis, extent=outer.axis.extent * extent, strides=inner.axis.strides
             )
             merged = Span(outer.labels + inner.labels, axis, outer.length * inner.length)
-            return _merge(
-                [merged if span is inner else span for span in spans if span is not outer]
-            )
+            rest = [merged if span is inner else span for span in spans if span is not outer]
+            return _merge(rest, in_order=in_order)
     return spans
 
 
@@ -160,7 +162,9 @@ def _nest(
     target: Target,
 ) -> Nest:
     everything = kept + summed
-    kept, summed = (_in_memory_order(spans, distant, everything) for spans in (kept, summed))
+    kept = _in_memory_order(kept, distant, everything)
+    if not (action.step and action.step.is_sequential):
+        summed = _in_memory_order(summed, distant, everything)
     summed.sort(key=lambda span: span is vector)
     along_sum = any(span is vector for span in summed)
     padded = [view.buffer.space == "local" for view in views]

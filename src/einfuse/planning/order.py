@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from einfuse.lazy import load
@@ -22,8 +22,22 @@ ELEMENT_WEIGHTS = (3, 32)
 def propose_orders(
     result: Collection[Label], factors: Sequence[Collection[Label]], sizes: Mapping[Label, int]
 ) -> list[Merges]:
+    paths = _paths(result, factors, sizes)
+    return list(dict.fromkeys(follow_path(path, len(factors)) for path in paths))
+
+
+def first_path(
+    result: Collection[Label], factors: Sequence[Collection[Label]], sizes: Mapping[Label, int]
+) -> Path:
+    """The most promising, for those who will not price several."""
+    return next(_paths(result, factors, sizes))
+
+
+def _paths(
+    result: Collection[Label], factors: Sequence[Collection[Label]], sizes: Mapping[Label, int]
+) -> Iterator[Path]:
     if len(factors) <= 2:
-        return [((0, 1),) * (len(factors) - 1)]
+        return iter([(tuple(range(len(factors))),)])
     paths = load("opt_einsum.paths")
     problem: tuple[Any, Any, Any] = (
         [frozenset(labels) for labels in factors],
@@ -39,7 +53,7 @@ def propose_orders(
         ]
     else:
         searches += [_randomised(len(factors))]
-    return list(dict.fromkeys(follow_path(search(*problem), len(factors)) for search in searches))
+    return (tuple(search(*problem)) for search in searches)
 
 
 def _randomised(factors: int) -> Any:

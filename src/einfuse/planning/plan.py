@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 
 from einfuse.dtypes import DType
 from einfuse.planning.bodies import Body
-from einfuse.planning.sizes import Size, round_up
+from einfuse.planning.sizes import Known, Size, round_up
 from einfuse.planning.target import CACHE_LINE, Target
 from einfuse.program.graph import Label, Labels
 
@@ -275,5 +275,7 @@ class Plan:
     slot_of: dict[Buffer, int]
     requirements: Requirements
     names: dict[Label, str]
-    flops: int
-    bytes_moved: int
+    flops: Size
+    bytes_moved: Size
+    known: Known = ()
+    """What the code may take for granted, though no choice has."""

@@ -79,7 +79,8 @@ class _Planner:
     def __init__(self, space: Space, settings: Settings) -> None:
         self.space, self.settings = space, settings
         self.ranges: list[tuple[Size, int, int]] = []
-        self.flops = self.bytes_moved = 0
+        self.flops: Size = 0
+        self.bytes_moved: Size = 0
         self.repeats = 1
         self.is_gpu = isinstance(settings.target, Gpu)
 
@@ -101,7 +102,7 @@ class _Planner:
             built = (build_launch if self.is_gpu else build_stage)(blocking, self.settings.threads)
             self.ranges += built.ranges
             self.flops += self.repeats * sum(map(self._flops, draft.group.steps))
-            self.bytes_moved += self.repeats * sum(draft.memory_bytes())
+            self.bytes_moved += self.repeats * draft.bytes_moved()
             items += [item for step in built.first for item in self.items([[step]])]
             items.append(built.stage)
             items += [item for step in built.merges for item in self.items([[step]])]
@@ -151,14 +152,14 @@ class _Planner:
         last = [] if total is root.result else self.items([[Step(wide, root.result, (total,))]])
         return repeat([*first, *repeat(each, summed), *last], kept)
 
-    def _flops(self, step: Step) -> int:
+    def _flops(self, step: Step) -> Size:
         multiply, add = (6, 2) if step.dtype.parts == 2 else (1, 1)
         each = multiply * max(len(step.factors) - 1, 0) + add * bool(step.summed)
         if isinstance(step.body, Sparse):
             each = step.body.terms * (multiply * len(step.factors) + add)
         elif step.body is not None:
             each = add * (sum(1 for _ in applications(step.body)) + bool(step.summed))
-        return each * self.space.volume(step.labels)
+        return each * self.space.size(step.labels)
 
     def finish(self, items: Sequence[Item], signature: Signature) -> Plan:
         stages = all_stages(items)
@@ -174,7 +175,7 @@ class _Planner:
             tuple(items),
             self.settings.by_value,
             len(signature.dtypes),
-            signature.symbols,
+            len(signature.planned),
             slot_of,
             needs,
             self.space.names,

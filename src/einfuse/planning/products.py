@@ -119,10 +119,11 @@ class _Splitter:
                 return factors
             uses.subtract(own)
             uses.update(kept)
-            key = step.dtype, frozenset(Counter(factors).items()), frozenset(kept)
+            key = step.dtype, frozenset(Counter(factors).items()), frozenset(kept), step.sequence
             if key not in self.made:
                 self.made[key] = Value(step.dtype, kept)
-                self._add(Step(step.dtype, self.made[key], tuple(factors)), sparse)
+                made = Step(step.dtype, self.made[key], tuple(factors), sequence=step.sequence)
+                self._add(made, sparse)
             return [self.made[key]]
 
         pool = [

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from einfuse.dtypes import DType
-from einfuse.planning.sizes import Size, symbol
+from einfuse.planning.sizes import Size, ceil_div, expected, power_of_two, symbol
 from einfuse.program.dimensions import Dimensions
 from einfuse.program.graph import Program
 
@@ -31,24 +31,35 @@ class Signature:
     axes: tuple[tuple[int, ...], ...]
     dtypes: tuple[DType, ...]
     strides: tuple[tuple[Size, ...], ...]
-    symbols: int
     details: tuple[tuple[int, object], ...]
+    planned: tuple[int, ...] = field(compare=False)
+    """The value of each symbol to plan for."""
 
 
 def make_signature(
-    program: Program, dimensions: Dimensions, layouts: Sequence[Layout], variable: Collection[int]
+    program: Program,
+    dimensions: Dimensions,
+    layouts: Sequence[Layout],
+    variable: Mapping[int, int],
+    *,
+    exact: bool = False,
 ) -> tuple[Signature, list[int]]:
-    """The signature that leaves the `variable` dimensions open, and the values of its symbols.
+    """The signature that leaves some dimensions open, and the values of its symbols.
 
-    The first symbols are those dimensions, in order.
+    `variable` has the extent to plan each of those for. They are the first symbols, in order. Unless
+    `exact`, the strides that are left open are planned for in round figures.
     """
     values: list[int] = []
+    planned: list[int] = []
 
-    def argument(value: int) -> Size:
+    def argument(value: int, typical: int) -> Size:
         values.append(value)
-        return symbol(len(values) - 1, value)
+        planned.append(typical)
+        return symbol(len(values) - 1, typical)
 
-    extents = tuple([argument(n) if d in variable else n for d, n in enumerate(dimensions.extents)])
+    extents = tuple(
+        [argument(n, variable[d]) if d in variable else n for d, n in enumerate(dimensions.extents)]
+    )
     nodes = (*range(len(layouts) - len(program.results)), *program.results)
     all_strides = []
     for node, (dtype, shape, actual) in zip(nodes, layouts, strict=True):
@@ -60,12 +71,16 @@ def make_signature(
             stride = actual[axis]
             if abs(stride) == abs(dense_value):
                 strides[axis] = dense * (stride // dense_value)
+            elif abs(stride) <= LARGEST_CONSTANT_GAP:
+                strides[axis] = stride
             else:
-                strides[axis] = stride if abs(stride) <= LARGEST_CONSTANT_GAP else argument(stride)
+                gaps = power_of_two(ceil_div(abs(stride), abs(dense_value)))
+                typical = abs(expected(dense)) * gaps * (stride // abs(stride))
+                strides[axis] = argument(stride, stride if exact else typical)
             dense = strides[axis] * extents[dimensions.axes[node][axis]]
             dense_value = stride * shape[axis]
         all_strides.append(tuple(strides))
     dtypes = tuple([layout.dtype for layout in layouts])
     return Signature(
-        extents, dimensions.axes, dtypes, tuple(all_strides), len(values), dimensions.details
+        extents, dimensions.axes, dtypes, tuple(all_strides), dimensions.details, tuple(planned)
     ), values

@@ -27,6 +27,8 @@ class Symbolic:
 
 
 type Size = int | Symbolic
+type Known = tuple[tuple[int, int], ...]
+"""Some symbols, each with the value that it is sure to have."""
 
 
 def symbol(index: int, value: int) -> Symbolic:

@@ -58,8 +58,13 @@ def build_stage(
             loops[label] = Loop(label, space.extents[label], blocks[label], most, label == split)
 
     ranges: list[tuple[Size, int, int]] = []
+    # A sum that must stay whole can have any length, unless it is held in scratch.
+    unbounded = {n for step in draft.group.steps if step.is_sequential for n in step.summed}
+    unbounded -= {
+        n for a in draft.actions for p in a.places if p.view is None for n in p.whole.labels
+    }
     for label in blocks:
-        if label not in loops and space.is_variable(label):
+        if label not in loops and label not in unbounded and space.is_variable(label):
             blocks[label] = power_of_two(blocks[label])
             ranges.append((space.extents[label], 0, blocks[label]))
     wholes = dict.fromkeys(place.whole for action in draft.actions for place in action.places)

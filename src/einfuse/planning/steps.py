@@ -10,7 +10,7 @@ from math import prod
 from einfuse.dtypes import DType
 from einfuse.planning.bodies import Body, Lookup, Sparse, Special, Tally, applications
 from einfuse.planning.plan import View
-from einfuse.planning.sizes import Size, expected
+from einfuse.planning.sizes import Size, expected, product
 from einfuse.program.graph import Label, Labels, Path
 from einfuse.program.pattern import Pattern
 
@@ -68,6 +68,8 @@ class Step:
     """Whether it adds to what the result holds."""
     path: Path | None = None
     """For a product of many factors, the order that the caller chose."""
+    sequence: Labels = ()
+    """Labels whose terms, where it sums them, are added one by one. The outermost comes first."""
     limit: Size | None = None
     """Its result is the largest of some indices, and the call must fail unless that is below this."""
     after: Value | None = None
@@ -80,6 +82,7 @@ class Step:
     @cached_property
     def summed(self) -> Labels:
         found = unique(label for factor in self.factors for label in factor.labels)
+        found = unique((*[label for label in self.sequence if label in found], *found))
         return tuple(n for n in found if n not in self.result.labels and n not in self.core)
 
     @cached_property
@@ -92,6 +95,10 @@ class Step:
         """The type that decides how many lanes its vectors have."""
         types = [dtype for node in applications(self.body) for dtype in node.types]
         return max((t.arithmetic for t in (self.dtype, *types)), key=lambda dtype: dtype.real.size)
+
+    @property
+    def is_sequential(self) -> bool:
+        return bool(self.sequence and self.summed)
 
     @property
     def is_plain(self) -> bool:
@@ -121,6 +128,10 @@ class Space:
 
     def volume(self, labels: Iterable[Label]) -> int:
         return prod([self.sizes[label] for label in labels])
+
+    def size(self, labels: Iterable[Label]) -> Size:
+        """Their volume in any call."""
+        return product(self.extents[label] for label in labels)
 
     def is_variable(self, label: Label) -> bool:
         return not isinstance(self.extents[label], int)

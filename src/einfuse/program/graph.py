@@ -87,6 +87,8 @@ class Contraction(Node):
     names: tuple[str, ...]
     path: Path | None = None
     reduction: str = "add"
+    in_order: bool = False
+    """Whether each sum takes its terms one by one, with the lowest label outermost."""
     rigid: Labels = ()
     """Labels that must not broadcast."""
     rigid_output: bool = False

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import astuple
+from collections.abc import Callable
+from dataclasses import astuple, replace
 from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -16,7 +16,7 @@ from einfuse.codegen.kernel import ENTRY, emit_kernel
 from einfuse.planning.plan import Plan, Requirements
 from einfuse.planning.planner import make_plan
 from einfuse.planning.signature import Signature
-from einfuse.planning.sizes import Size, Symbolic
+from einfuse.planning.sizes import Known, Size, Symbolic
 from einfuse.planning.target import Gpu, Settings
 from einfuse.program.graph import Program
 from einfuse.runtime import disk, jit
@@ -56,23 +56,32 @@ def cache_stats() -> CacheStats:
 
 
 class Recipe:
-    """All that is needed to make one executable, at any time. `values` are the planned sizes."""
+    """All that is needed to make one executable, at any time."""
 
     def __init__(
-        self, program: Program, signature: Signature, values: Sequence[int], settings: Settings
+        self, program: Program, signature: Signature, settings: Settings, known: Known = ()
     ) -> None:
+        self.known = known
         self.program, self.signature, self.settings = program, signature, settings
-        self.values = tuple(values)
-        self.key = disk.make_key(program, signature, self.values, settings, best_target())
+        self.key = disk.make_key(program, signature, settings, known, best_target())
+        self._requirements: Requirements | None = None
+        self._unbuilt: Plan | None = None
 
     def plan(self) -> Plan:
-        """A new one each time, since it can be large, and running does not need it."""
-        return make_plan(self.program, self.signature, self.settings)
+        """It can be large, so it is kept only until it has been compiled."""
+        return self._unbuilt or replace(
+            make_plan(self.program, self.signature, self.settings), known=self.known
+        )
 
     def requirements(self) -> Requirements:
-        return (
-            self.executable() if is_runnable(self.settings.target) else self.plan()
-        ).requirements
+        """This may plan, but compiles nothing."""
+        if self._requirements is None:
+            if is_runnable(self.settings.target) and self.is_cached():
+                self._requirements = self.executable().requirements
+            else:
+                self._unbuilt = self.plan()
+                self._requirements = self._unbuilt.requirements
+        return self._requirements
 
     def is_cached(self) -> bool:
         return self.key in _executables or disk.read(self.key) is not None
@@ -99,7 +108,7 @@ class Recipe:
 
     def _build(self) -> Executable:
         target = self.settings.target
-        plan = self.plan()
+        plan, self._unbuilt = self.plan(), None
         is_gpu = isinstance(target, Gpu)
         ir: Any = emit_launches(plan) if is_gpu else emit_kernel(plan)
         # Plans for different sizes often come out as the same code.

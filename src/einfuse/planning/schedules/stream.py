@@ -32,7 +32,8 @@ def propose(group: Group) -> Iterator[Draft]:
         and not any(group.packing(factor, step, vector) for factor in factors)
     ]
     # One element at a time; a sum with few results still needs several totals in flight.
-    few = step.summed and step.is_plain and group.space.volume(step.result.labels) < 8
+    may_regroup = step.summed and step.is_plain and not step.is_sequential
+    few = may_regroup and group.space.volume(step.result.labels) < 8
     choices.append(((max(step.summed, key=group.space.sizes.__getitem__),) if few else (), 1))
     for vector, width in choices:
         draft = Draft("stream", group)

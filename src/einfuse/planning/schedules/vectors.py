@@ -18,7 +18,7 @@ def suits(vector: Labels, step: Step) -> bool:
     labels = set(vector)
     if isinstance(step.body, Lookup):
         return labels <= set(step.labels)
-    if isinstance(step.body, Special) and labels & set(step.summed):
+    if (isinstance(step.body, Special) or step.is_sequential) and labels & set(step.summed):
         return False
     return labels <= set(step.labels) and all(
         len(labels.intersection(value.labels)) in (0, len(labels))
