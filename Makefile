@@ -1,15 +1,25 @@
-PYTHON ?= python3
+# The tests' libraries have builds for the Python in `.python-version`. Without it, any later one will do.
+WANTED := python$(file < .python-version)
+PYTHON ?= $(shell $(WANTED) -V >/dev/null 2>&1 && echo $(WANTED) || echo python3)
 BIN := .venv/bin
 # These settings make OpenBLAS, and so NumPy, slower than users would see it.
 BENCH := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m
 
-.PHONY: demo test lint fuzz bench gpu-wheels gpu-check
+.PHONY: demo test test-pythons lint fuzz bench gpu-wheels gpu-check
 
 demo: .venv/einfuse.installed
 	$(BENCH) benchmarks.einsum mass_apply grad_component uvu_conv allegro small_batched
 
 test: .venv/dev.installed
 	$(BIN)/pytest -q -n auto
+
+# The tests that need only NumPy, from the source tree: on the latest Python, without the GIL, and on the
+# Python of GPU images. micromamba fetches each.
+CORE_TESTS := $(patsubst %,tests/test_%.py,caches compile einsum errors exit free_threading limits tensor threads)
+test-pythons: .venv/3.15/installed .venv/3.14t/installed .venv/3.12/installed
+	PYTHONPATH=$(abspath src) .venv/3.15/bin/python -m pytest -q -n auto $(CORE_TESTS)
+	PYTHONPATH=$(abspath src) .venv/3.14t/bin/python -m pytest -q -n auto $(filter %threading.py %threads.py,$(CORE_TESTS))
+	PYTHONPATH=$(abspath src) .venv/3.12/bin/python -m pytest -q -n auto tests/test_tensor.py
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -61,4 +71,11 @@ gpu-check:
 
 .venv/fuzz.installed: .venv/dev.installed
 	$(BIN)/pip install --quiet atheris
+	touch $@
+
+.venv/%/installed: pyproject.toml
+	micromamba create --quiet --yes --prefix $(abspath $(@D)) --channel conda-forge pip \
+		$(if $(filter %t,$*),python-freethreading=$(*:t=),python=$*)
+	$(@D)/bin/python -m pip install --quiet hypothesis pytest pytest-xdist \
+		llvmlite ml_dtypes numpy opt_einsum platformdirs threadpoolctl
 	touch $@

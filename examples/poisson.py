@@ -49,7 +49,7 @@ class Space:
     """Continuous polynomials of some order on a bent cube of `cells` cubed elements."""
 
     def __init__(self, cells, order):
-        lobatto = np.concatenate([[-1], legendre.Legendre.basis(order).deriv().roots(), [1]])
+        lobatto = np.concatenate([[-1], legendre.Legendre.basis(order).deriv().roots().real, [1]])
         points, weights = legendre.leggauss(order + 2)
         lagrange = np.linalg.inv(legendre.legvander(lobatto, order))
         self.basis = legendre.legval(points, lagrange).T.copy()

@@ -1,5 +1,6 @@
 """Random functions of our operations, which can also run on plain torch as a reference."""
 
+from functools import partial
 from math import prod
 from types import SimpleNamespace
 
@@ -7,6 +8,9 @@ import numpy as np
 import torch
 
 import einfuse as ef
+
+ROUNDINGS_PER_STEP = 8
+"""A step has a few pointwise operations, each of which is off by an ulp or two."""
 
 
 def _scatter_add(values, indices, size):
@@ -77,6 +81,9 @@ class RandomFunction:
                 values.append(value)
                 self.steps.append(step)
                 self.names.append(f"{maker.__name__[5:]}({position}) {tuple(value.shape)}")
+        largest = max(value.numel() for value in values)
+        self.roundings = (len(self.steps) + 1) * (ROUNDINGS_PER_STEP + largest**0.5)
+        """A sum's roundings add like a random walk, and it has no more terms than a value has."""
         self.results = [
             len(values) - 1,
             *generator.integers(len(values), size=self.pick([0, 0, 1, 2])),
@@ -87,6 +94,30 @@ class RandomFunction:
         for step in self.steps:
             values.append(step(library, values))
         return [values[position] for position in self.results]
+
+    def check(self, ours, reference=lambda function, *inputs: function(*inputs), dtype="float64"):
+        """Compare with `reference`, which is given this function on torch, and the inputs.
+
+        Each rounding may do as much as one of the result, and as one of the inputs does to it. The
+        latter is measured, since it has no bound: the sine of a huge value depends on its last bit.
+        """
+        epsilon, generator = np.finfo(dtype).eps, np.random.default_rng(0)
+
+        def exact(nudge):
+            inputs = [
+                x.astype(dtype).astype(float) * (1 + nudge * generator.choice([-1, 1], x.shape))
+                for x in self.inputs
+            ]
+            results = reference(
+                partial(self, TORCH), *[torch.tensor(x, requires_grad=True) for x in inputs]
+            )
+            return [result.numpy(force=True) for result in results]
+
+        for mine, expected, nudged in zip(ours, exact(0), exact(float(epsilon)), strict=True):
+            mine = mine.numpy(force=True) if isinstance(mine, torch.Tensor) else np.asarray(mine)
+            each = epsilon * (1 + np.abs(expected).max()) + np.abs(nudged - expected).max()
+            assert mine.shape == expected.shape
+            np.testing.assert_allclose(mine, expected, rtol=0, atol=self.roundings * each)
 
     def __repr__(self):
         return f"{[x.shape for x in self.inputs]}: {self.names} -> {self.results}"

@@ -1,6 +1,6 @@
 """Random contractions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 
 import numpy as np
@@ -12,6 +12,7 @@ from einfuse.planning.target import TARGETS
 from tests.support import LAYOUTS, cramped, laid_out, random_values, shaped_like
 
 COMMON_TYPES = ["float32", "float64"] * 4 + ["complex64", "complex128"] + list(dtypes.BY_NAME)
+INEXACT = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 EXTENTS = [1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 9, 13, 16, 17, 24, 33, 64, 70, 131, 600]
 LARGEST_LOOP = 400_000
 
@@ -81,3 +82,37 @@ def random_contraction(seed, types=COMMON_TYPES, layouts=LAYOUTS, largest=LARGES
 
 def contractions(**options):
     return st.integers(0, 2**32).map(lambda seed: random_contraction(seed, **options))
+
+
+def _batched(case):
+    inputs, output = case.subscripts.split("->")
+    subscripts = ",".join(f"z{term}" for term in inputs.split(",")) + f"->z{output}"
+    return replace(case, subscripts=subscripts, shapes=[(70, *shape) for shape in case.shapes])
+
+
+def batches_of_small_problems(**options):
+    return contractions(largest=24, **options).map(_batched)
+
+
+def matrix_products(layouts):
+    def draw(seed):
+        generator = np.random.default_rng(seed)
+        sizes = dict(zip("bijkl", generator.choice(EXTENTS[1:14], 5).tolist(), strict=True))
+        kinds = [
+            ("ik", "kj", "ij"),
+            ("bik", "bkj", "bij"),
+            ("ikl", "klj", "ij"),
+            ("ilk", "kj", "ilj"),
+        ]
+        *terms, output = ("".join(generator.permutation(list(term))) for term in kinds[seed % 4])
+        shapes = [tuple(sizes[label] for label in term) for term in terms]
+        types = [str(generator.choice(INEXACT))] * 2
+        return Contraction(
+            f"{','.join(terms)}->{output}",
+            shapes,
+            types,
+            generator.choice(layouts, 2).tolist(),
+            seed,
+        )
+
+    return st.integers(0, 2**32).map(draw)

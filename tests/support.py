@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from unittest.mock import patch
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -18,6 +20,7 @@ from einfuse import dtypes
 from einfuse.execute import launcher
 from einfuse.execute.binding import Options
 from einfuse.functions.contractions import find_site
+from einfuse.inspection import Inspection
 from einfuse.planning.target import TARGETS
 from einfuse.runtime import host
 
@@ -89,18 +92,32 @@ def assert_matches(result, subscripts, operands, dtype=None):
         np.testing.assert_array_equal(result, expected.astype(element.numpy))
         return
     scale = np.einsum(subscripts, *map(np.abs, cast), optimize=UNLIMITED)
-    # The roundings of a run of equal terms do not cancel.
-    repeats = any(0 in np.asarray(operand).strides for operand in operands)
-    assert_rounds_to(result, expected, scale * (16 if repeats else 1), element)
+    terms = np.einsum(subscripts, *map(np.ones_like, cast), optimize=UNLIMITED).real.max(initial=0)
+    assert_rounds_to(result, expected, scale, element, roundings(operands, terms))
 
 
-def assert_rounds_to(result, expected, scale, element):
+def roundings(factors, terms):
+    """How far a sum of products may be off, in epsilons of the sum of its terms' magnitudes.
+
+    Each multiplication and addition is off by up to half of one, in the reference too. Those of a sum
+    add like a random walk, unless a factor is broadcast: then equal terms can all round the same way.
+    """
+    repeats = any(
+        n > 1 and not step
+        for x in map(np.asarray, factors)
+        for n, step in zip(x.shape, x.strides, strict=True)
+    )
+    return len(factors) + (terms / 2 if repeats else np.sqrt(terms))
+
+
+def assert_rounds_to(result, expected, scale, element, roundings):
     """`scale` is the sum of the terms' magnitudes."""
     assert result.shape == expected.shape
-    allowed = 40 * np.finfo(element.arithmetic.numpy).eps * scale
-    if element.size == 2:
+    allowed = roundings * element.parts * np.finfo(element.arithmetic.numpy).eps * scale
+    if element != element.arithmetic:
+        stored = ml_dtypes.finfo(element.numpy)
         allowed = (
-            allowed + 2.0 ** (-10 if element.name == "float16" else -7) * np.abs(expected) + 1e-7
+            allowed + float(stored.eps) / 2 * np.abs(expected) + float(stored.smallest_subnormal)
         )
     error = np.abs(result.astype(expected.dtype) - expected)
     assert np.all(error <= allowed), f"off by up to {np.nanmax(error)}"
@@ -125,6 +142,11 @@ def site_for(subscripts, count, target=None, schedule=None, **options):
     return replace(
         site, options=Options(target, schedule, site.options.memory_limit, may_start_generic=False)
     )
+
+
+def schedules_used(site, operands):
+    """Those of the stages that a call runs, in order."""
+    return re.findall(r"stage \d+: (\w+)", Inspection(site, tuple(operands)).explain())
 
 
 @contextmanager

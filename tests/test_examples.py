@@ -11,6 +11,11 @@ def test_poisson_agrees_with_scikit_fem():
     assert poisson.distance_from_scikit_fem(4) < 1e-10
 
 
+def test_poisson_is_real_and_in_double_precision():
+    arrays = [x for x in vars(poisson.Space(2, 4)).values() if isinstance(x, np.ndarray)]
+    assert {x.dtype.name for x in arrays if x.dtype.kind not in "bi"} == {"float64"}
+
+
 @pytest.mark.parametrize("order", [1, 3])
 def test_poisson_converges_at_the_expected_order(order):
     assert np.log2(poisson.error(4, order) / poisson.error(8, order)) == pytest.approx(

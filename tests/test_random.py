@@ -13,7 +13,7 @@ import einfuse as ef
 from einfuse import dtypes
 from einfuse.planning.schedules import SCHEDULES
 from einfuse.planning.target import TARGETS
-from tests.strategies import Contraction, contractions, machines
+from tests.strategies import INEXACT, Contraction, contractions, machines
 from tests.support import (
     LAYOUTS,
     assert_matches,
@@ -22,12 +22,12 @@ from tests.support import (
     laid_out,
     planned_for,
     random_values,
+    roundings,
+    schedules_used,
     shaped_like,
     site_for,
     threads,
 )
-
-INEXACT = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -36,9 +36,12 @@ INEXACT = ["float16", "bfloat16", "float32", "float64", "complex64", "complex128
 def test_every_schedule_on_every_target(schedule, target, case, tight, count):
     target = cramped(shaped_like(target)) if tight else shaped_like(target)
     operands = case.operands()
+    site = site_for(case.subscripts, len(operands), target, schedule)
     with threads(count):
-        result = site_for(case.subscripts, len(operands), target, schedule)(tuple(operands))
+        result, used = site(tuple(operands)), schedules_used(site, operands)
     assert_matches(result, case.subscripts, operands)
+    # With one result, or nothing to read, there may be no label for vectors to lie along.
+    assert schedule in used or result.size <= 1 or any(x.size <= 1 for x in operands)
 
 
 @given(case=contractions(), layout=st.sampled_from(LAYOUTS[:-1]), where=machines)
@@ -94,9 +97,11 @@ def test_gradients(case, dtype, layout, where):
     wide = [x.astype(element.doubled.numpy) for x in (*operands, seed)]
     expected = double_gradients(case.subscripts, wide)
     scales = double_gradients(case.subscripts, [np.asarray(abs(x)) for x in wide])
-    for variable, exact, scale in zip(variables, expected, scales, strict=True):
+    counts = double_gradients(case.subscripts, [np.ones(x.shape) for x in wide])
+    for variable, exact, scale, terms in zip(variables, expected, scales, counts, strict=True):
         assert variable.grad.dtype == variable.dtype
-        assert_rounds_to(np.asarray(variable.grad), exact, scale, element)
+        allowed = roundings([*operands, seed], terms.max(initial=0))
+        assert_rounds_to(np.asarray(variable.grad), exact, scale, element, allowed)
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -6,30 +6,53 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 import einfuse as ef
 from einfuse.planning.gpu import GPU_SCHEDULES, kernels
 from tests.gpu.support import download, in_every_order, needs_standin, small_gpu, upload
-from tests.programs import OURS, TORCH, RandomFunction
-from tests.strategies import contractions
-from tests.support import LAYOUTS, assert_matches, laid_out, site_for
-from tests.test_random_functions import assert_all_close, fewer, loss, seeds, torch_gradients
+from tests.programs import OURS, RandomFunction
+from tests.strategies import batches_of_small_problems, contractions, matrix_products
+from tests.support import LAYOUTS, assert_matches, laid_out, schedules_used, site_for
+from tests.test_random_functions import fewer, gradients, loss, second_gradients, seeds
 
 ALIGNED = [layout for layout in LAYOUTS if layout != "unaligned"]
 cases = contractions(layouts=ALIGNED, largest=60_000)
 
 
+SUITED = {
+    "thread": batches_of_small_problems(layouts=ALIGNED),
+    "cublas": matrix_products(ALIGNED),
+}
+"""Cases for the schedules that do not apply to every contraction."""
+
+
+def run_forced(case, schedule, tight):
+    """Checks the values, and gives the schedules that ran."""
+    operands = case.operands()
+    site, uploaded = (
+        site_for(case.subscripts, len(operands), None, schedule),
+        tuple(map(upload, operands)),
+    )
+    with small_gpu(tight):
+        assert_matches(in_every_order(partial(site, uploaded)), case.subscripts, operands)
+        return schedules_used(site, uploaded)
+
+
 @pytest.mark.parametrize("schedule", GPU_SCHEDULES)
 @given(case=cases, tight=st.booleans())
 def test_every_schedule(schedule, case, tight):
-    operands = case.operands()
-    site = site_for(case.subscripts, len(operands), None, schedule)
-    with small_gpu(tight):
-        result = in_every_order(partial(site, tuple(map(upload, operands))))
-    assert_matches(result, case.subscripts, operands)
+    used = run_forced(case, schedule, tight)
+    assert schedule in used or schedule in SUITED or any(0 in shape for shape in case.shapes)
+
+
+@pytest.mark.parametrize("schedule", SUITED)
+@fewer
+@given(data=st.data())
+def test_a_schedule_on_what_it_suits(schedule, data):
+    case = data.draw(SUITED[schedule])
+    assert schedule in run_forced(case, schedule, False) or any(0 in shape for shape in case.shapes)
 
 
 @fewer
@@ -79,23 +102,19 @@ def test_fused_functions(seed, schedule):
     with small_gpu(seed % 2):
         kernel = ef.compile(on_gpu(function), *inputs, schedule=schedule)
         ours = in_every_order(partial(kernel, *inputs))
-    assert_all_close(ours, function(TORCH, *map(torch.tensor, function.inputs)))
+    function.check(ours)
 
 
 @fewer
 @given(seeds)
 def test_first_and_second_derivatives(seed):
     function = RandomFunction(seed, 3)
-    tensors = [torch.tensor(x, requires_grad=True) for x in function.inputs]
-    first = torch_gradients(loss(function(TORCH, *tensors), torch.sin), tensors)
     variables = [ef.variable(upload(x)) for x in function.inputs]
     with small_gpu(seed % 2):
         ours = ef.grad(loss(ef.fuse(on_gpu(function))(*variables), ef.sin), variables)
         second = ef.grad(loss(ours, ef.sin), variables)
-    assert_all_close([download(x.detach()) for x in ours], first)
-    assert_all_close(
-        [download(x.detach()) for x in second], torch_gradients(loss(first, torch.sin), tensors)
-    )
+    function.check([download(x.detach()) for x in ours], gradients)
+    function.check([download(x.detach()) for x in second], second_gradients)
 
 
 @needs_standin
