@@ -35,6 +35,8 @@ class _Sweep:
         self.has_company = threading.active_count() > 1
 
     def __del__(self) -> None:
+        if not _pending:
+            return
         # Finalisers that can still read the memory go first.
         gc.collect()
         if _pending and (not self.has_company or _others_come_to_rest()):
@@ -62,7 +64,9 @@ def _others_come_to_rest() -> bool:
 
 @atexit.register
 def _arm() -> None:
-    """Python lets go of modules in the order that they were added, so this one is the last."""
-    if _pending:
-        holder = sys.modules[f"{__name__}.sweep"] = ModuleType("sweep")
-        vars(holder)["sweep"] = _Sweep()
+    """Python lets go of modules in the order that they were added, so this one is the last.
+
+    Even if nothing is pending yet, a later exit handler may borrow memory.
+    """
+    holder = sys.modules[f"{__name__}.sweep"] = ModuleType("sweep")
+    vars(holder)["sweep"] = _Sweep()
