@@ -20,6 +20,7 @@ _TYPES = {
     **dict(zip("CSIL", dtypes.UNSIGNED.values(), strict=True)),
     **dict(zip("efg", (dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64), strict=True)),
 }
+_CAPSULES = (b"arrow_schema", b"arrow_array")
 _FIXED_SIZE_LIST = "+w:"
 _FAMILIES = {"u": "string", "z": "binary", "t": "time", "d": "decimal", "+": "nested", "n": "null"}
 _TABLE = "an Arrow table is not one array; borrow its columns one by one"
@@ -56,9 +57,9 @@ def borrow(lender: Any, copy: bool | None) -> RawView:
             raise CopyError(f"the Arrow array is in {chunks} chunks, and copy=False forbids a copy")
         lender = lender.chunk(0) if chunks == 1 else lender.combine_chunks()
     capsules = lender.__arrow_c_array__()
-    if not (isinstance(capsules, tuple) and list(map(dlpack.is_capsule, capsules)) == [True] * 2):
-        raise ExchangeError("__arrow_c_array__ did not give a pair of capsules")
-    schema, array = map(capsule_pointer, capsules, (b"arrow_schema", b"arrow_array"))
+    if not (isinstance(capsules, tuple) and tuple(map(dlpack.name_of, capsules)) == _CAPSULES):
+        raise ExchangeError("__arrow_c_array__ did not give a pair of capsules: a schema, an array")
+    schema, array = map(capsule_pointer, capsules, _CAPSULES)
     if not (_Schema.from_address(schema).release and _Array.from_address(array).release):
         raise ExchangeError("the Arrow capsules have been used already")
     # Left in its capsule, the array is released when that is dropped.

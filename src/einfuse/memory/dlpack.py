@@ -57,6 +57,11 @@ def is_capsule(candidate: object) -> bool:
     return type(candidate).__name__ == "PyCapsule"
 
 
+def name_of(candidate: object) -> bytes | None:
+    """Its name, if it is a capsule and has one."""
+    return _capsule_name(candidate) if is_capsule(candidate) else None
+
+
 def speaks_dlpack(candidate: object) -> bool:
     return (
         is_capsule(candidate)
