@@ -17,7 +17,7 @@ from einfuse.execute.site import COPY, Site, check_out_shape
 from einfuse.frameworks import torch_graph
 from einfuse.frameworks.torch_graph import is_opaque, is_watched, needs_gradient
 from einfuse.frameworks.torch_kernels import PLAIN_TYPES, TorchKernels, has_its_memory
-from einfuse.internals.torch import is_autocasting, version_of
+from einfuse.internals.torch import is_autocasting, require_certainty, version_of
 from einfuse.memory.borrow import borrow
 from einfuse.memory.view import RawView
 from einfuse.program.indexing import read_axes
@@ -83,6 +83,7 @@ class Torch(TorchKernels):
 
     def readable(self, operand: torch.Tensor, subject: str) -> torch.Tensor:
         if is_watched() or is_opaque(operand) or needs_gradient(operand):
+            require_certainty()
             raise GradientError(
                 f"{subject} is on torch's graph, which a result that is not a torch tensor would lose; "
                 "use torch tensors throughout, or detach() it"

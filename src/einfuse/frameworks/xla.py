@@ -43,6 +43,7 @@ _ARGUMENTS, _RESULTS, _ATTRIBUTES = 5, 10, 15
 _LIST_SIZE, _LIST_ITEMS, _ATTRIBUTE_ITEMS = 2, 4, 5
 _BUFFER_DATA, _SCALAR_VALUE = 3, 1
 _EXTENSION_TYPE, _EXTENSION_METADATA = 1, 3
+_METADATA_VERSION, _METADATA_TRAITS, _VERSION_NUMBERS = 1, 4, 2
 _API_ERROR_CREATE, _API_STREAM_GET = 6, 10
 _METADATA_EXTENSION, _OUT_OF_RANGE, _OUT_OF_MEMORY, _INTERNAL = 1, 11, 8, 13
 _API_VERSION = (0, 3)
@@ -125,10 +126,12 @@ def _answer_metadata(b: Builder) -> None:
         b.when(field(extension, _EXTENSION_TYPE, I32).equals(_METADATA_EXTENSION)),
     ):
         metadata = field(extension, _EXTENSION_METADATA)
-        for offset, value in ((8, b.word(3 * WORD)), (16, null(b)), (32, b.c_int(0))):
-            (metadata + offset).store(value)
+        version = metadata + WORD * _METADATA_VERSION
+        version.store(b.word(3 * WORD))
+        (version + WORD * _EXTENSION).store(null(b))
+        (metadata + WORD * _METADATA_TRAITS).store(b.c_int(0))
         for n, number in enumerate(_API_VERSION):
-            (metadata + 24 + 4 * n).store(b.c_int(number))
+            (version + WORD * _VERSION_NUMBERS + 4 * n).store(b.c_int(number))
         b.give(null(b))
 
 

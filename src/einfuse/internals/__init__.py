@@ -27,14 +27,16 @@ class Library:
         except (ImportError, AttributeError):
             item = None
         self.found[path] = item is not None
-        return (otherwise or self._refusal(path)) if item is None else item
+        if item is not None:
+            return item
+        return self.refusal(path) if otherwise is None else otherwise
 
     def require(self, path: str) -> Any:
         """As `find`, for one that is needed at once."""
         item = self.find(path)
         return item if self.found[path] else item()
 
-    def _refusal(self, path: str) -> Callable[..., NoReturn]:
+    def refusal(self, path: str) -> Callable[..., NoReturn]:
         def refuse(*_: object, **__: object) -> NoReturn:
             raise CompatibilityError(
                 f"this needs {path.replace(':', '.')}, which {self.name} "

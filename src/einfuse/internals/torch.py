@@ -17,11 +17,23 @@ def _perhaps() -> bool:
     return True
 
 
-are_transforms_active: Callable[[], bool] = _find(
-    "torch._C:_are_functorch_transforms_active", _perhaps
+_TRANSFORMS = "torch._C:_are_functorch_transforms_active"
+_MODES = "torch._C:_len_torch_dispatch_stack"
+are_transforms_active: Callable[[], bool] = _find(_TRANSFORMS, _perhaps)
+count_dispatch_modes: Callable[[], int] = _find(_MODES, _perhaps)
+
+
+def require_certainty() -> None:
+    """For a call that cannot go through the dispatcher, so that "perhaps" is no answer."""
+    for path in (_TRANSFORMS, _MODES):
+        if not LIBRARY.found[path]:
+            LIBRARY.refusal(path)()
+
+
+# torch is removing TorchScript. With neither name left, nothing can be tracing.
+is_tracing: Callable[[], bool] = _find(
+    "torch._C:_is_tracing", getattr(torch.jit, "is_tracing", bool)
 )
-count_dispatch_modes: Callable[[], int] = _find("torch._C:_len_torch_dispatch_stack", _perhaps)
-is_tracing: Callable[[], bool] = _find("torch._C:_is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 is_autocasting: Callable[[], bool] = _find(
     "torch._C:_is_any_autocast_enabled",
     lambda: torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"),
