@@ -10,11 +10,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, cast
+from weakref import finalize
 
 BUDGET_BYTES = 32 << 20
 
 on_clear: list[Callable[[], None]] = []
-_charged = 0
+_charged = _clearings = 0
 
 
 def budgeted[Function: Callable[..., Any]](entries: int) -> Callable[[Function], Function]:
@@ -36,8 +37,18 @@ def charge(size: int) -> None:
     _charged += size
 
 
+def charge_again_when_dropped(owner: object, size: int) -> None:
+    """For bytes that have been charged, and that `owner` can bring back after the caches are emptied."""
+    finalize(owner, _charge_if_forgotten, size, _clearings).atexit = False
+
+
+def _charge_if_forgotten(size: int, clearings: int) -> None:
+    if clearings != _clearings:
+        charge(size)
+
+
 def clear() -> None:
-    global _charged  # noqa: PLW0603
-    _charged = 0
+    global _charged, _clearings
+    _charged, _clearings = 0, _clearings + 1
     for empty in on_clear:
         empty()

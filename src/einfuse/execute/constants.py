@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from einfuse import dtypes
-from einfuse.caches import budgeted
+from einfuse.caches import budgeted, charge_again_when_dropped
 from einfuse.errors import ArgumentError, ShapeError
 from einfuse.program import graph
 from einfuse.program.graph import Input, Program
@@ -52,7 +52,8 @@ class Sparse:
         self.extremes = [int(f(values, initial=0)) for f in (np.min, np.max) if dtype.is_integer]
         # The first with this digest is kept for as long as any other needs it to be found.
         self._first = self.known.get(self.digest)
-        self.known.setdefault(self.digest, self)
+        if self.known.setdefault(self.digest, self) is self:
+            charge_again_when_dropped(self, len(pattern.data))
 
     @property
     def shape(self) -> tuple[int, ...]:
