@@ -112,6 +112,11 @@ def logarithm(x: Value) -> Value:
     )
 
 
+def any_lane(mask: Value) -> Value:
+    lanes = mask.type.lanes
+    return mask.b.emit(Type(f"i{lanes}", lanes), f"bitcast {mask} to i{lanes}").differs(0)
+
+
 def _sine(x: Value, name: str) -> Value:
     b, form = x.b, FORMATS[x.type.bits]
     quarters, r = _reduce(x, HALF_PI, 4)
@@ -125,10 +130,7 @@ def _sine(x: Value, name: str) -> Value:
     value = b.select((quarters & 1).differs(0), even, b.select(x.equals(0), x, odd))
     result = Variable(b.select((quarters & 2).differs(0), -value, value))
     is_large = abs(x) > 2.0 ** (form.mantissa - form.short) * pi / 2
-    any_large = b.emit(
-        Type(f"i{x.type.lanes}", x.type.lanes), f"bitcast {is_large} to i{x.type.lanes}"
-    )
-    with b.when(any_large.differs(0), [result]):
+    with b.when(any_lane(is_large), [result]):
         result.value = b.select(is_large, library(name, [x])[0], result.value)
     return result.value
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
+from math import inf
 from operator import and_, or_
 from typing import Any, NamedTuple
 
 from einfuse.codegen import elementary
-from einfuse.codegen.builder import I8, I32, I64, VOID, Builder, Index, Type, Value
+from einfuse.codegen.builder import I8, I32, I64, VOID, Builder, Index, Type, Value, Variable
 from einfuse.codegen.casts import cast, held_as
 from einfuse.dtypes import BOOL, DType
 from einfuse.planning.plan import STREAMED_BYTES
@@ -141,6 +142,19 @@ class Number:
         result = self.elementary("pow", exponent)
         # C leaves a complex zero to the power of zero open.
         return result.where(exponent.truth(), self.like(1)) if self.dtype.parts == 2 else result
+
+    def times_power(self, x: Number, exponent: Number) -> Number:
+        """A power of zero beats any factor, and a small factor can save a power that overflows."""
+        power, b = x.power(exponent), x.parts[0].b
+        product = (self * power).where(power.truth(), self.like(0))
+        if self.dtype.parts == 2:
+            return product
+        result, overflows = Variable(product.parts[0]), abs(power.parts[0]).equals(inf)
+        with b.when(elementary.any_lane(overflows), [result]):
+            root = abs(x).power(exponent * self.like(0.5))
+            saved = self * root * root * power.direction()
+            result.value = b.select(overflows, saved.parts[0], result.value)
+        return self._of(result.value)
 
     def whole_power(self, exponent: int) -> Number:
         if exponent < 0 and self.dtype.parts == 2:

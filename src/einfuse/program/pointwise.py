@@ -55,23 +55,31 @@ def _pull_back_choice(g: Any, y: Any, a: Any, b: Any) -> Sequence[Any]:
 def _pull_back_power(g: Any, y: Any, x: Any, p: Any) -> Sequence[Any]:
     # As in torch and JAX, 0 ** 0 does not change with its exponent.
     changes = x.not_equal(0).bitwise_or(p.not_equal(0)).cast(y.dtype)
-    slopes = p.power_term(x, p - 1, parameters=(0,)), changes.power_term(x, p, parameters=(1,))
-    return [g * slope.conj() for slope in slopes]
+    by_base = _signed(p, x, p).power_term(x, p - 1, parameters=(0,))
+    return [g * slope.conj() for slope in (by_base, changes.power_term(x, p, parameters=(1,)))]
+
+
+def _signed(factor: Any, x: Any, p: Any) -> Any:
+    """A factor of `x ** (p - 1)`. It takes the sign if that exponent is too large to be odd."""
+    if x.dtype.kind == "complex":
+        return factor
+    return x.less(0).bitwise_and((p - 1 - p).not_equal(-1)).where(-factor, factor)
 
 
 def _power_term(scale: Any, x: Any, p: Any, logarithms: int) -> Any:
     """`scale * x**p * log(x)**logarithms`, in which a zero beats an infinity."""
-    zero, term = x.like(0), x.power(p)
+    zero, factor = x.like(0), scale
     if logarithms:
-        term = (term * x.elementary("log").whole_power(logarithms)).where(term.truth(), zero)
-    return (scale * term).where(scale.truth(), zero)
+        log = x.elementary("log")
+        factor = (scale * log.whole_power(logarithms)).where(log.truth(), zero)
+    return factor.times_power(x, p).where(scale.truth(), zero)
 
 
 def _pull_back_power_term(g: Any, y: Any, scale: Any, x: Any, p: Any, logs: int) -> Sequence[Any]:
     def term(scale: Any, p: Any, logs: int) -> Any:
         return g * y.graph.pointwise("power_term", scale, x, p, parameters=(logs,)).conj()
 
-    by_base = term(scale * p, p - 1, logs)
+    by_base = term(_signed(scale * p, x, p), p - 1, logs)
     if logs:
         by_base += term(scale * logs, p - 1, logs - 1)
     return [term(1, p, logs), by_base, term(scale, p, logs + 1)]
@@ -91,7 +99,9 @@ def _pull_back_quotient(g: Any, y: Any, a: Any, b: Any, times: int = 1) -> Seque
 def _pull_back_direction(g: Any, y: Any, x: Any) -> Sequence[Any]:
     if x.dtype.kind != "complex":
         return [None]
-    return [x.equal(0).where(0, (g - y * y * g.conj()) * 0.5 / x.abs())]
+    # Only the part of the gradient that is across the direction counts.
+    turned = g * y.conj()
+    return [x.equal(0).where(0, y * (turned - turned.conj()) * 0.5 / x.abs())]
 
 
 def _comparison(relation: str, takes: Literal["any", "ordered"] = "ordered") -> Operation:
