@@ -103,7 +103,7 @@ class Graph:
         if dtype.kind in _REFUSED_KINDS.get(operation.takes, ()):
             raise DTypeError(f"{name} is not defined for {dtype}")
         terms = [self._operand(x, dtypes.BOOL, name) for x in conditions]
-        terms += [self._operand(x, dtype, name) for x in voters]
+        terms += [self._operand(x, dtype, name, is_first=not n) for n, x in enumerate(voters)]
         if name == "conj" and dtype.kind != "complex":
             return terms[0]
         types = (dtypes.BOOL,) * operation.conditions + (dtype,) * len(voters)
@@ -119,11 +119,15 @@ class Graph:
         )
         return self.add(node)
 
-    def _operand(self, x: Term | complex, dtype: DType, operation: str) -> Term:
+    def _operand(
+        self, x: Term | complex, dtype: DType, operation: str, *, is_first: bool = False
+    ) -> Term:
         if not isinstance(x, Term):
             return self.full(x, dtype)
         is_exact = dtype == dtype.arithmetic or x.dtype.size == 1
-        if is_exact or not (x.rank or self.promotion.rounds_scalars(operation)):
+        # Torch takes a tensor with no axes for a number only on the right.
+        is_scalar = not x.rank and (x.is_weak or not is_first)
+        if is_exact or (is_scalar and not self.promotion.rounds_scalars(operation)):
             return x
         return x.astype(dtype)
 
