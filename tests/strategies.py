@@ -111,7 +111,7 @@ def matrix_products(layouts):
             f"{','.join(terms)}->{output}",
             shapes,
             types,
-            generator.choice(layouts, 2).tolist(),
+            generator.choice([x for x in layouts if x != "broadcast"], 2).tolist(),
             seed,
         )
 

@@ -139,6 +139,16 @@ def test_an_optimiser_object_is_asked_once_and_is_not_kept():
     assert (len(asked), reference()) == (1, None)
 
 
+def test_an_optimiser_function_is_not_kept():
+    def optimiser(*_):
+        return [(1, 2), (0, 1)]
+
+    assert ef.einsum("i,i,i", [2], [3], [4], optimize=optimiser) == 24
+    reference = weakref.ref(optimiser)
+    del optimiser
+    assert reference() is None
+
+
 def test_emptying_the_caches_compiles_nothing_again_and_changes_no_bits(monkeypatch):
     a, b = np.random.default_rng(0).random((2, 9, 9))
     constant = ef.sparse(np.triu(a))

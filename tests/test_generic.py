@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import einfuse as ef
 from einfuse.execute import launcher, warmup
 from einfuse.execute.binding import Options
-from einfuse.execute.variants import Specialiser
+from einfuse.execute.variants import Learner
 from einfuse.planning.target import TARGETS
 from tests.strategies import contractions
 from tests.support import (
@@ -40,7 +40,7 @@ def on_generic(subscripts, operands, out=None, target=None):
     site = replace(site_for(subscripts, len(operands)), options=Options(target))
     with (
         patch.object(warmup, "COMPILE_CYCLES", 1 << 60),
-        patch.object(Specialiser, "has", return_value=False),
+        patch.object(Learner, "has", return_value=False),
         patch.object(warmup, "bind", side_effect=LookupError),
     ):
         try:
@@ -82,9 +82,10 @@ def test_many_blocks_into_a_strided_out(dtype):
     assert_matches(out, "bijkl,lbmk->mjbi", operands)
 
 
-def test_a_long_single_precision_sum():
-    tenths = np.full(3_000_000, 0.1, np.float32)
-    assert on_generic("i,i->", [tenths, np.ones_like(tenths)]) == pytest.approx(300_000, 1e-5)
+def test_a_long_single_precision_sum_is_left_to_a_kernel_that_adds_in_blocks():
+    operands = [np.full(3_000_000, 0.1, np.float32), np.ones(3_000_000, np.float32)]
+    assert on_generic("i,i->", operands) is None
+    assert ef.einsum("i,i->", *operands) == pytest.approx(300_000, 1e-5)
 
 
 @pytest.mark.parametrize("kind", [np.asarray, torch.from_numpy])

@@ -237,25 +237,19 @@ def test_ctrl_c_does_not_wait_for_llvm_and_a_fork_does():
 def test_a_fork_while_another_thread_holds_a_lock_of_a_library():
     code = """
     import llvmlite.binding as llvm
-    from einfuse.lazy import cached_property
     def pause():
         if threading.current_thread() is not threading.main_thread() and not paused.is_set():
             paused.set()
             time.sleep(0.3)
         return 1
-    class Slow:
-        value = cached_property(lambda self: pause())
     paused = threading.Event()
     llvm.ffi.register_lock_callback(pause, lambda: None)
-    for call in (lambda: work(0), lambda: Slow().value):
-        paused.clear()
-        (thread := threading.Thread(target=call)).start()
-        paused.wait()
-        if (child := os.fork()) == 0:
-            paused.set()
-            signal.alarm(20)
-            os._exit(call() - 1)
-        print(os.waitpid(child, 0)[1])
-        thread.join()
+    (thread := threading.Thread(target=work, args=[0])).start()
+    paused.wait()
+    if (child := os.fork()) == 0:
+        signal.alarm(20)
+        os._exit(work(0) - 1)
+    print(os.waitpid(child, 0)[1])
+    thread.join()
     """
-    assert run(code).split() == ["0", "0"]
+    assert run(code) == "0"

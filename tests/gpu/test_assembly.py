@@ -17,7 +17,7 @@ pytestmark = [
 MOST_SPILL_BYTES = 256
 """ptxas may spill a few values to fit another block on a multiprocessor. More means a bad tile."""
 FORCED = {
-    "thread": ["gsplat_project", "rotate_stiffness", "dft_density"],
+    "thread": ["gsplat_project", "rotate_stiffness", "batched_trace"],
     "block": ["robot_compose", "triples_permutation", "fno_spectral"],
     "stream": ["kalman_predict", "coulomb_matvec", "moe_dispatch"],
     "cublas": ["gqa_attention", "pyscf_wvvvv", "fno_spectral"],

@@ -43,6 +43,8 @@ COARSE_OCTAVES, LIGHT_WORK = 4, 1 << 24
 """A call that stays under so much work, and in cache, has its sizes rounded by so many octaves."""
 FINE_STEPS, MANY_BLOCKS = 8, 4096
 """Any other has so many sizes to an octave, until an extent is so long that its blocks even out."""
+LONG_EXTENT = 8192
+"""A longer one is rounded coarsely in any call, since it hardly changes the plan."""
 
 type Choice = tuple[Recipe, list[int]]
 """A recipe that is right for a call, and the values of its symbols."""
@@ -101,10 +103,15 @@ class Rounder(Specialiser):
         large = self._large(dimensions)
         variable = sorted((large | _likely_to_change(dimensions)) - dimensions.fixed)
         actual = {d: dimensions.extents[d] for d in variable}
-        known = tuple([(n, actual[d]) for n, d in enumerate(variable) if d not in large])
+        # A summed batch only counts the passes of a loop, so knowing it gains nothing.
+        shaping = (
+            _inner(dimensions).union(*[dimensions.axes[n] for n in self.program.results]) - large
+        )
+        known = tuple([(n, actual[d]) for n, d in enumerate(variable) if d in shaping])
         below, above = self._neighbours(dimensions, actual)
+        typical = {d: n >> COARSE_OCTAVES // 2 if n > LONG_EXTENT else n for d, n in above.items()}
         # A plan may hold only up to some size, or only from one, or may need too much memory.
-        for planned in (above, below):
+        for planned in (typical, above, below):
             signature, values = make_signature(self.program, dimensions, layouts, planned)
             with suppress(AllocationError):
                 if self._admits(recipe := self._recipe(signature, known), values):
@@ -138,13 +145,21 @@ class Rounder(Specialiser):
             for n in (*range(len(program.inputs)), *program.results)
         )
         is_light = prod(extents) <= LIGHT_WORK and held < self.settings.target.l3_bytes
-        pairs = coarse if is_light else {d: _fine_neighbours(n) for d, n in actual.items()}
+        pairs = {
+            d: coarse[d] if is_light or n > LONG_EXTENT else _fine_neighbours(n)
+            for d, n in actual.items()
+        }
         return {d: pair[0] for d, pair in pairs.items()}, {d: pair[1] for d, pair in pairs.items()}
+
+
+def _inner(dimensions: Dimensions) -> set[int]:
+    """Those on which some stride depends."""
+    return {d for axes in dimensions.axes for d in [d for d in axes if d][1:]}
 
 
 def _likely_to_change(dimensions: Dimensions) -> set[int]:
     """Batches, on which no stride depends, and ragged extents."""
-    inner = {d for axes in dimensions.axes for d in [d for d in axes if d][1:]}
+    inner = _inner(dimensions)
 
     def is_likely(dimension: int, extent: int) -> bool:
         signs = (dimension not in inner) + bool(extent % EVEN_EXTENT)

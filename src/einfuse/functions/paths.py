@@ -5,8 +5,9 @@ from __future__ import annotations
 import operator
 import reprlib
 from collections.abc import Hashable, Sequence
+from inspect import ismethod
 from typing import Any
-from weakref import ref
+from weakref import WeakMethod, ref
 
 from einfuse.caches import budgeted
 from einfuse.errors import ArgumentError, PathError
@@ -27,9 +28,9 @@ def ask_optimiser(optimiser: Any, network: Network) -> Path:
     if isinstance(optimiser, type):
         raise ArgumentError(f"optimize takes an instance, as in {optimiser.__name__}()")
     problem = network.terms, network.output, tuple(network.sizes.items())
-    if isinstance(optimiser, Hashable) and hasattr(optimiser, "__weakref__"):
+    if isinstance(optimiser, Hashable) and type(optimiser).__weakrefoffset__:
         # It may hold all its trials, so the cache must not keep it alive.
-        return _remembered(ref(optimiser), *problem)
+        return _remembered((WeakMethod if ismethod(optimiser) else ref)(optimiser), *problem)
     return (_remembered if isinstance(optimiser, Hashable) else _ask)(optimiser, *problem)
 
 

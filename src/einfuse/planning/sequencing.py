@@ -26,6 +26,8 @@ LARGEST_OPERAND = 1 << 20
 """Elements. A larger one comes from memory, and the order that it is read in matters."""
 MOST_CHAINED_WORK = 1 << 20
 """The same for several products, whose order and fusion the planner would otherwise weigh."""
+SMALL_PROBLEM = 64
+"""A step of so few multiply-adds for each of a batch is as well done in order, whatever the batch."""
 SHORT_SUM = 16
 TINY_SUM, TINY_WORK = 64, 4096
 """A sum up to so long, in a step up to so large, takes less time than the call."""
@@ -55,8 +57,6 @@ def sequenced(
         if not isinstance(node, Contraction) or not _is_plain(node, program):
             return None
         shapes = list(map(dimensions.shape, node.operands))
-        if max(map(prod, shapes)) > LARGEST_OPERAND:
-            return None
         network = Network.of_node(node, shapes, dimensions.shape(position))
         network = replace(
             network, path=node.path or first_path(network.output, network.terms, network.sizes)
@@ -65,9 +65,13 @@ def sequenced(
             _fastest_label(t, layouts, n, program)
             for t, n in zip(network.terms, node.operands, strict=True)
         ]
+        fits = max(map(prod, shapes)) <= LARGEST_OPERAND
+        is_batch = len(positions) == 1 and _is_batch_of_small_problems(network)
         for pair in network.steps:
             work, steps = work + network.volume(pair.labels), steps + 1
-            is_small = work <= (MOST_WORK if steps == 1 else MOST_CHAINED_WORK)
+            is_small = is_batch or (
+                fits and work <= (MOST_WORK if steps == 1 else MOST_CHAINED_WORK)
+            )
             if not is_small or not _is_cheap_in_order(pair, network, fastest, settings.target):
                 return None
         paths.append((position, network.path))
@@ -94,6 +98,14 @@ def _sensitive(program: Program, dimensions: Dimensions) -> Iterator[int]:
 def _is_plain(node: Contraction, program: Program) -> bool:
     is_sparse = any([getattr(program.nodes[n], "pattern", None) for n in node.operands])
     return not is_sparse and len(node.operands) <= EXHAUSTIVE_OPERANDS
+
+
+def _is_batch_of_small_problems(network: Network) -> bool:
+    batch = max(network.output, key=network.sizes.__getitem__, default=None)
+    return all(
+        network.volume(n for n in pair.labels if n != batch) <= SMALL_PROBLEM
+        for pair in network.steps
+    )
 
 
 def _fastest_label(
