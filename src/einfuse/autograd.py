@@ -99,6 +99,8 @@ class Node:
 
     def __init__(self, program: Program, operands: Sequence[Tracked]) -> None:
         self.program, self.serial = program, next(_serial_numbers)
+        # One that gave only its shape gets no gradient: a zero might go on to meet an infinity.
+        operands = [Tracked(x.view) if x.view.storage is _NOWHERE else x for x in operands]
         wanted = tuple([operand.origin is not None for operand in operands])
         needed = backward_program(program, wanted, program.differentiable).needed
         self.shapes = list(map(_without_values, operands))
@@ -107,6 +109,8 @@ class Node:
 
     def pull_back(self, gradients: dict[int, Tracked]) -> Iterator[tuple[Origin, Tracked]]:
         wanted = tuple([operand.origin is not None for operand in self.shapes])
+        if not any(wanted):
+            return iter(())
         given = tuple([n in gradients for n in range(len(self.program.results))])
         program = backward_program(self.program, wanted, given)
         operands = [

@@ -152,6 +152,8 @@ class Promotion:
 
     compares_exactly = True
     """Whether integers are compared by their values, even if no type holds both."""
+    roots_are_powers = False
+    """Whether `x ** 0.5` is C's `pow`, which is infinite at minus infinity, and not `sqrt`."""
     widens_lone_sums = False
     """Whether an einsum has the type of a sum, if it sums some axis of one operand alone."""
 
@@ -182,6 +184,10 @@ class Promotion:
     def wraps_numbers(self, operation: str) -> bool:
         """Whether a Python integer that does not fit its type wraps. Otherwise it is refused."""
         return False
+
+    def of_number(self, held: DType) -> DType:
+        """The type that a Python integer must fit even if it may wrap, given the one we hold it in."""
+        return held
 
     def rounds_scalars(self, operation: str) -> bool:
         """Whether a lone number is rounded to half precision before it meets an array of that."""

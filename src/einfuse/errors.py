@@ -17,6 +17,10 @@ class ArgumentError(EinfuseError, ValueError):
     """An argument has a value that cannot be used."""
 
 
+class NumberError(ArgumentError, OverflowError):
+    """A Python integer does not fit the type that it is to take."""
+
+
 class PathError(ArgumentError, RuntimeError):
     """An order of contraction does not fit the operands."""
 

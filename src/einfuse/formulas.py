@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from itertools import accumulate
+from math import inf
 from typing import Concatenate
 
 from einfuse import dtypes
 from einfuse.caches import budgeted
 from einfuse.dtypes import DType
-from einfuse.errors import DTypeError, NotationError, ShapeError
+from einfuse.errors import DTypeError, NotationError, NumberError, ShapeError
 from einfuse.execute.site import Site
 from einfuse.program import graph, indexing, matrices
 from einfuse.program.graph import EVERYTHING, Extents, Input, Path, Span, Window
@@ -93,6 +94,9 @@ def whole_power(g: Graph, exponent: int, *, as_float: bool) -> Term:
     x = x.cast(g.common_type([x], numbers=[0.0 if as_float else 0]))
     if exponent < 0 and not x.dtype.is_inexact:
         raise DTypeError(f"{x.dtype} cannot be raised to a negative power; cast it to a float type")
+    is_beyond = x.dtype.is_integer and exponent > x.dtype.bounds[1]
+    if is_beyond and not g.promotion.wraps_numbers("whole_power"):
+        raise NumberError(f"the number {exponent} does not fit in {x.dtype}")
     if exponent == 0:
         return g.full(1, x.dtype, x.shape)
     if exponent in (1, 2):
@@ -106,7 +110,10 @@ def whole_power(g: Graph, exponent: int, *, as_float: bool) -> Term:
 @_site
 def root(g: Graph) -> Term:
     """To the power of 0.5."""
-    return g.inputs[0].astype(g.common_type(g.inputs, numbers=[0.5])).sqrt()
+    x = g.inputs[0].astype(g.common_type(g.inputs, numbers=[0.5]))
+    if g.promotion.roots_are_powers and x.dtype.kind == "float":
+        x = x.equal(-inf).where(inf, x)
+    return x.sqrt()
 
 
 @_site

@@ -222,6 +222,12 @@ def test_max_shares_the_gradient_in_a_tie(axis, dtype):
     assert not second.any()
 
 
+def test_the_tape_has_a_second_derivative_where_the_first_overflows():
+    x = ef.variable([2.0**600, 2.0])
+    assert ef.grad(ef.grad((x**3).sum(), x).sum(), x).tolist() == [6 * 2.0**600, 12]
+    assert ef.grad(ef.grad((-x).sum(), x).sum(), x).tolist() == [0, 0]
+
+
 def test_the_second_derivative_through_a_tied_max():
     x = ef.variable([3.0, 1.0, 3.0])
     first = ef.grad(x.max() ** 2, x)

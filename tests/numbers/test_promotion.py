@@ -350,6 +350,18 @@ def test_python_numbers(library, name):
         faults += with_numbers(library, name, OPERATIONS, NUMBERS)
 
 
+@pytest.mark.parametrize(("library", "name"), list(sampled(0, 1, [("uint8",)])))
+def test_python_integers_that_may_not_fit(library, name):
+    with faults_in(library) as faults:
+        faults += with_numbers(library, name, OPERATIONS, WIDE_NUMBERS)
+
+
+@pytest.mark.parametrize(("library", "name"), list(sampled(0, 1, [("int8",)])))
+def test_powers_with_python_numbers(library, name):
+    with faults_in(library) as faults:
+        faults += with_numbers(library, name, POWER, [0, 2, 3, -1, 300, 2.0, 0.5, 2.5])
+
+
 @pytest.mark.parametrize(("library", "name"), list(sampled(1, 1, [("int8",)])))
 def test_one_array(library, name):
     with faults_in(library) as faults:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from einfuse import dtypes
 from einfuse.caches import budgeted, charge_again_when_dropped
-from einfuse.errors import ArgumentError, ShapeError
+from einfuse.errors import NumberError, ShapeError
 from einfuse.program import graph
 from einfuse.program.graph import Input, Program
 from einfuse.program.pattern import Pattern
@@ -89,7 +89,7 @@ def constant_array(operand: Any) -> NDArray[Any]:
         array = np.array(operand)
         return array.astype(float) if array.dtype == object else array
     except OverflowError:
-        raise ArgumentError("an integer operand is too large for any type") from None
+        raise NumberError("an integer operand is too large for any type") from None
 
 
 def may_not_fit(operand: Any) -> bool:
@@ -102,7 +102,7 @@ def check_integers(program: Program, operands: Sequence[Any], promotion: dtypes.
         operand, (low, high) = operands[position], dtype.bounds
         for number in [operand] if type(operand) is int else getattr(operand, "extremes", ()):
             if not low <= number <= high:
-                raise ArgumentError(f"the number {number} does not fit in {dtype}")
+                raise NumberError(f"the number {number} does not fit in {dtype}")
 
 
 @budgeted(1024)
@@ -121,5 +121,5 @@ def _integer_uses(program: Program, promotion: dtypes.Promotion) -> list[tuple[i
                 and dtype.is_integer
             ):
                 # Past 64 bits it is held as a float, which cannot wrap.
-                uses.append((operand, source.dtype if wraps else dtype))
+                uses.append((operand, promotion.of_number(source.dtype) if wraps else dtype))
     return uses

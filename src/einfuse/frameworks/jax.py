@@ -41,7 +41,7 @@ caches.on_clear.append(_habits.clear)
 
 
 class JaxPromotion(dtypes.Promotion):
-    compares_exactly = False
+    compares_exactly, roots_are_powers = False, True
 
     def common(self, arrays: Sequence[tuple[DType, int]], numbers: Sequence[complex]) -> DType:
         known = [jax.dtypes.canonicalize_dtype(dtype.numpy) for dtype, _ in arrays]
@@ -54,6 +54,9 @@ class JaxPromotion(dtypes.Promotion):
 
     def wraps_numbers(self, operation: str) -> bool:
         return True
+
+    def of_number(self, held: DType) -> DType:
+        return self.common([], [0])
 
     def of_sum(self, dtype: DType) -> DType:
         return self.common([(super().of_sum(dtype), 1)], ())

@@ -69,7 +69,7 @@ class TorchPromotion(dtypes.Promotion):
     floating = inexact
 
     def wraps_numbers(self, operation: str) -> bool:
-        return operation not in ("where", "maximum", "minimum")
+        return operation not in ("where", "maximum", "minimum", "whole_power")
 
     def rounds_scalars(self, operation: str) -> bool:
         return operation not in ("multiply", "divide")
