@@ -7,7 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from einfuse import dtypes
-from einfuse.planning.schedules import SCHEDULES
+from einfuse.planning.cpu.schedules import SCHEDULES
 from einfuse.planning.target import TARGETS
 from tests.support import LAYOUTS, cramped, laid_out, random_values, shaped_like
 

@@ -19,8 +19,8 @@ import einfuse as ef
 from einfuse import dtypes
 from einfuse.execute import launcher
 from einfuse.execute.binding import Options
+from einfuse.execute.inspection import Inspection
 from einfuse.functions.contractions import find_site
-from einfuse.inspection import Inspection
 from einfuse.planning.target import TARGETS
 from einfuse.runtime import host
 

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import einfuse as ef
 from einfuse import dtypes
-from einfuse.frameworks import torch_graph
+from einfuse.frameworks.torch import graph as torch_graph
 from einfuse.program.graph import Input
 from einfuse.program.serial import to_text
 from tests.strategies import contractions

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from einfuse.codegen.builder import F64, I64, IMPORT_PREFIX, POINTER, VOID, Module
-from einfuse.codegen.elementary import LIBRARY_FUNCTIONS, library
+from einfuse.codegen.builder.elementary import LIBRARY_FUNCTIONS, library
+from einfuse.codegen.builder.ir import F64, I64, IMPORT_PREFIX, POINTER, VOID, Module
 from einfuse.codegen.gpu.mathematics import define_library
 from einfuse.planning.target import TARGETS, Target
 from einfuse.runtime import jit

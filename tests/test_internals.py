@@ -19,11 +19,11 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import einfuse as ef
-from einfuse.frameworks import xla
-from einfuse.internals import Library, dynamo, llvmlite
-from einfuse.internals import jax as of_jax
-from einfuse.internals import numpy as of_numpy
-from einfuse.internals import torch as of_torch
+from einfuse.frameworks.jax import internals as of_jax
+from einfuse.frameworks.jax import xla
+from einfuse.frameworks.torch import internals as of_torch
+from einfuse.runtime.internals import Library, dynamo, llvmlite
+from einfuse.runtime.internals import numpy as of_numpy
 from tests.support import run_python
 
 SOURCE = Path(ef.__file__).parent
@@ -189,7 +189,7 @@ def test_torch_works_without_its_private_names():
     code = """
     import torch
     from torch.autograd import forward_ad
-    from einfuse.internals import torch as internals
+    from einfuse.frameworks.torch import internals
     assert sum(internals.LIBRARY.found.values()) == 1
     torch.set_num_threads(ef.get_num_threads())
     a = torch.arange(4.0).reshape(2, 2)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import einfuse as ef
 from einfuse import dtypes
-from einfuse.planning.schedules import SCHEDULES
+from einfuse.planning.cpu.schedules import SCHEDULES
 from einfuse.planning.target import TARGETS
 from tests.strategies import INEXACT, Contraction, contractions, machines
 from tests.support import (

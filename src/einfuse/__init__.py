@@ -3,8 +3,9 @@
 import numpy as _np
 import threadpoolctl as _threadpoolctl
 
-from einfuse import cuda, nn
-from einfuse.creation import asarray, empty, from_dlpack, from_pointer, full, ones, zeros
+from einfuse.api import cuda
+from einfuse.api.gradients import constant, grad, memory_stats, no_grad, variable
+from einfuse.api.kernel import Kernel, compile
 from einfuse.errors import (
     AllocationError,
     ArgumentError,
@@ -44,7 +45,6 @@ from einfuse.functions.elementwise import (
     tanh,
     where,
 )
-from einfuse.functions.gradients import constant, grad, memory_stats, no_grad, variable
 from einfuse.functions.structure import (
     concat,
     det,
@@ -57,12 +57,13 @@ from einfuse.functions.structure import (
     transpose,
 )
 from einfuse.fused import fuse
-from einfuse.kernel import Kernel, compile
-from einfuse.operators import NUMPY_FUNCTIONS as _NUMPY_FUNCTIONS
 from einfuse.runtime.kernels import cache_stats
 from einfuse.runtime.limits import Controller as _Controller
 from einfuse.runtime.pool import get_num_threads, set_num_threads
-from einfuse.tensor import Tensor, WeakTensor
+from einfuse.tensor import nn
+from einfuse.tensor.creation import asarray, empty, from_dlpack, from_pointer, full, ones, zeros
+from einfuse.tensor.operators import NUMPY_FUNCTIONS as _NUMPY_FUNCTIONS
+from einfuse.tensor.tensor import Tensor, WeakTensor
 
 __version__ = "0.1.0"
 

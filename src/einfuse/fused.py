@@ -17,6 +17,7 @@ import numpy as np
 from einfuse.dynamo import is_compiling
 from einfuse.errors import ArgumentError, OperandError, TracingError
 from einfuse.execute.frameworks import common_framework, framework_of
+from einfuse.execute.inspection import Inspection
 from einfuse.execute.site import (
     ASSIGN,
     COPY,
@@ -26,7 +27,6 @@ from einfuse.execute.site import (
     results_of,
     site_of,
 )
-from einfuse.inspection import Inspection
 from einfuse.memory import host
 from einfuse.memory.borrow import borrow
 from einfuse.program.graph import Program

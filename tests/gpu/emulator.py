@@ -11,7 +11,7 @@ from functools import cache
 import llvmlite.binding as llvm
 import numpy as np
 
-from einfuse.codegen.builder import I32, I64, POINTER, VOID, WORD, Module, Variable
+from einfuse.codegen.builder.ir import I32, I64, POINTER, VOID, WORD, Module, Variable
 from einfuse.planning.target import WARP
 from einfuse.runtime import jit
 from einfuse.runtime.host import best_target

@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import einfuse as ef
-from einfuse.internals import torch as internals
+from einfuse.frameworks.torch import internals
 from einfuse.memory.dlpack_export import make_capsule
 from tests.gpu import pretend
 from tests.gpu.support import driver

@@ -14,8 +14,8 @@ import jax
 import numpy as np
 from jax.interpreters import mlir
 
-from einfuse.frameworks import jax as adapter
-from einfuse.frameworks import xla
+from einfuse.frameworks.jax import framework as adapter
+from einfuse.frameworks.jax import xla
 from einfuse.runtime.cuda.device import get_device
 from tests.gpu import pretend
 

@@ -6,7 +6,7 @@ import pytest
 import einfuse as ef
 from benchmarks import cases
 from benchmarks.assembly import assemble, compile_case, find_ptxas, schedules
-from einfuse.planning.gpu import GPU_SCHEDULES
+from einfuse.planning.gpu.schedules import GPU_SCHEDULES
 from einfuse.planning.target import GPUS
 
 pytestmark = [

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import einfuse as ef
-from einfuse.frameworks import jax as adapter
+from einfuse.frameworks.jax import framework as adapter
 from tests.gpu import libraries, pretend_xla
 from tests.gpu.libraries import CROSS, PRODUCT, assemble, assembled, factors, mesh, values
 from tests.gpu.support import IS_REAL, download, needs_hardware, needs_standin

@@ -10,7 +10,8 @@ from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
 import einfuse as ef
-from einfuse.planning.gpu import GPU_SCHEDULES, kernels
+from einfuse.planning.gpu import kernels
+from einfuse.planning.gpu.schedules import GPU_SCHEDULES
 from tests.gpu.support import download, in_every_order, needs_standin, small_gpu, upload
 from tests.programs import OURS, RandomFunction
 from tests.strategies import batches_of_small_problems, contractions, matrix_products

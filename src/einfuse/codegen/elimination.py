@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from einfuse.codegen.builder import Index, Value, Variable
-from einfuse.codegen.exponents import exponent_of, factors_for, larger
+from einfuse.codegen.builder.exponents import exponent_of, factors_for, larger
+from einfuse.codegen.builder.ir import Index, Value, Variable
+from einfuse.codegen.builder.numbers import Number
 from einfuse.codegen.nest import NestEmitter, Point, Tile, Total
-from einfuse.codegen.numbers import Number
 from einfuse.codegen.scope import scaled
 from einfuse.planning.bodies import Elimination
 

@@ -10,8 +10,8 @@ from math import inf, prod
 from operator import and_, mul
 from typing import Any, NamedTuple
 
-from einfuse.codegen.builder import I64, Builder, Index, Value, Variable
-from einfuse.codegen.numbers import SCALAR, Address, Number, Width
+from einfuse.codegen.builder.ir import I64, Builder, Index, Value, Variable
+from einfuse.codegen.builder.numbers import SCALAR, Address, Number, Width
 from einfuse.codegen.scope import Count, Scope, scaled
 from einfuse.dtypes import SIGNED, DType
 from einfuse.planning.bodies import Constant, Expression

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from einfuse.codegen.builder import I64, POINTER, VOID, WORD, Builder, Index, Value
-from einfuse.codegen.numbers import Address
+from einfuse.codegen.builder.ir import I64, POINTER, VOID, WORD, Builder, Index, Value
+from einfuse.codegen.builder.numbers import Address
 from einfuse.planning.plan import Axis, Nest, Plan, View
 from einfuse.planning.sizes import Size
 from einfuse.program.graph import Label

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import accumulate, product
 
-from einfuse.codegen.builder import I64, WORD, Index, Value
-from einfuse.codegen.casts import held_as
+from einfuse.codegen.builder.casts import held_as
+from einfuse.codegen.builder.ir import I64, WORD, Index, Value
+from einfuse.codegen.builder.numbers import Number
 from einfuse.codegen.nest import NestEmitter, Point, Tile, Total
-from einfuse.codegen.numbers import Number
 from einfuse.codegen.scope import scaled
 from einfuse.planning.bodies import Sparse
 from einfuse.planning.plan import View

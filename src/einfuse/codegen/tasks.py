@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from operator import mul
 
-from einfuse.codegen.builder import Index
+from einfuse.codegen.builder.ir import Index
 from einfuse.codegen.scope import Block, Count, Frame, Scope
 from einfuse.planning.plan import Loop, Operation, Stage
 

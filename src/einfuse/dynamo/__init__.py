@@ -16,7 +16,7 @@ def is_compiling() -> bool:
 
 def call_in_graph(name: str, *args: Any, **kwargs: Any) -> Any:
     # The tracer really runs an import, and that is what tells it how to treat the call.
-    from einfuse.dynamo import in_graph
+    from einfuse.frameworks.torch import in_graph
 
     return in_graph.call(name, *map(in_graph.encode, args), **kwargs)
 

@@ -9,10 +9,7 @@ import numpy as np
 
 from einfuse import dtypes
 from einfuse.dtypes import DType
-from einfuse.errors import (
-    DTypeError,
-    ReadOnlyError,
-)
+from einfuse.errors import DTypeError, ReadOnlyError
 from einfuse.execute.binding import require_memory
 from einfuse.execute.device import is_uniform
 from einfuse.execute.frameworks import RAW_VIEWS, as_array

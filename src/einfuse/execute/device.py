@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
 from einfuse import caches
+from einfuse.codegen.cpu.kernel import BAD_INDEX
 from einfuse.codegen.gpu.launches import CUBLAS_ERRORS, MISALIGNED
-from einfuse.codegen.kernel import BAD_INDEX
 from einfuse.errors import DeviceError
 from einfuse.execute.binding import Options, Problem, bind, find_specialiser, overlap_spans
 from einfuse.execute.frameworks import Framework, framework_of

@@ -36,11 +36,11 @@ FOREIGN_RANK = 2
 STAMPED_ELEMENTS, CLOSELY_STAMPED_BYTES = 4096, 64 << 20
 
 _ADAPTERS = {
-    ("torch", "Tensor"): "einfuse.frameworks.torch",
-    ("jax", "Array"): "einfuse.frameworks.jax",
-    ("cupy", "ndarray"): "einfuse.frameworks.cupy",
+    ("torch", "Tensor"): "einfuse.frameworks.torch.framework",
+    ("jax", "Array"): "einfuse.frameworks.jax.framework",
+    ("cupy", "ndarray"): "einfuse.frameworks.cupy.framework",
     ("dask.array", "Array"): "einfuse.frameworks.dask",
-    ("einfuse.tensor", "Tensor"): "einfuse.frameworks.own",
+    ("einfuse.tensor.tensor", "Tensor"): "einfuse.tensor.framework",
     ("einfuse.tracing.tracer", "Tracer"): "einfuse.tracing.trace",
 }
 """For the module and name of an array class, the module that defines its `FRAMEWORK`."""
@@ -177,7 +177,7 @@ class Exporters(Framework):
         return as_array(view)
 
     def finisher(self, result: Layout) -> Callable[[Any], Any] | None:
-        return _adapter("einfuse.frameworks.own").finisher(result)
+        return _adapter("einfuse.tensor.framework").finisher(result)
 
 
 class RawViews(Framework):
@@ -253,7 +253,10 @@ def common_framework(frameworks: Collection[Framework]) -> Framework:
 
 def recorders() -> frozenset[str]:
     """The names of the frameworks that are recording gradients now."""
-    modules = "einfuse.frameworks.own", *["einfuse.frameworks.torch"] * ("torch" in sys.modules)
+    modules = (
+        "einfuse.tensor.framework",
+        *["einfuse.frameworks.torch.framework"] * ("torch" in sys.modules),
+    )
     return frozenset([kind.name for kind in map(_adapter, modules) if kind.is_recording()])
 
 

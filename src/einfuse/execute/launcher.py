@@ -11,7 +11,7 @@ from time import CLOCK_MONOTONIC
 from typing import Any, NamedTuple, NoReturn
 
 from einfuse import caches
-from einfuse.codegen.builder import (
+from einfuse.codegen.builder.ir import (
     I1,
     I8,
     I32,
@@ -25,7 +25,7 @@ from einfuse.codegen.builder import (
     Value,
     Variable,
 )
-from einfuse.codegen.kernel import BAD_INDEX, DONE
+from einfuse.codegen.cpu.kernel import BAD_INDEX, DONE
 from einfuse.codegen.scope import STOP
 from einfuse.dtypes import UNSIGNED
 from einfuse.errors import IndexingError

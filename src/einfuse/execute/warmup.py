@@ -13,12 +13,12 @@ from functools import cache
 from math import inf
 from time import monotonic
 
-from einfuse.codegen.generic import emit_generic
-from einfuse.codegen.kernel import ENTRY
+from einfuse.codegen.cpu.generic import emit_generic
+from einfuse.codegen.cpu.kernel import ENTRY
 from einfuse.dtypes import DType
 from einfuse.execute.binding import Binding, Options, Problem, bind, bind_on_host, find_specialiser
 from einfuse.execute.variants import Learner, Specialiser
-from einfuse.planning import generic
+from einfuse.planning.cpu import generic
 from einfuse.planning.network import Network
 from einfuse.planning.plan import Requirements
 from einfuse.planning.target import Target

@@ -15,8 +15,8 @@ from dask.array.utils import meta_from_array
 from einfuse import dtypes
 from einfuse.errors import OperandError, ShapeError
 from einfuse.execute.frameworks import FOREIGN_RANK, NUMPY, Framework, as_readable, framework_of
+from einfuse.execute.pieces import Piece
 from einfuse.execute.site import COPY, Site, check_out_shape
-from einfuse.pieces import Piece
 from einfuse.planning.network import Network, lone_contraction
 from einfuse.program.graph import Input, Label
 

@@ -18,8 +18,8 @@ from einfuse.execute.binding import Options
 from einfuse.execute.frameworks import shape_of
 from einfuse.execute.launcher import launcher
 from einfuse.execute.site import COPY, Site, active, check_out_shape
-from einfuse.functions import paths
-from einfuse.functions.slices import contract_in_slices
+from einfuse.execute.slices import contract_in_slices
+from einfuse.ops import paths
 from einfuse.planning.network import Network
 from einfuse.program.graph import Input, Path
 from einfuse.program.indexing import read_integers

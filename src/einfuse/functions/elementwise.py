@@ -7,7 +7,7 @@ from typing import Any
 
 from einfuse import formulas
 from einfuse.dynamo import opaque
-from einfuse.operators import reduce_axes
+from einfuse.tensor.operators import reduce_axes
 
 
 def _unary(name: str, summary: str) -> Callable[[Any], Any]:

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from einfuse import formulas
-from einfuse.creation import asarray
 from einfuse.dynamo import opaque
 from einfuse.errors import ArgumentError, GradientError, ShapeError
 from einfuse.execute.constants import Sparse
 from einfuse.execute.frameworks import NUMPY, shape_of
 from einfuse.program.indexing import read_axes, read_integers
+from einfuse.tensor.creation import asarray
 from einfuse.tracing.extents import shape_operands
 
 

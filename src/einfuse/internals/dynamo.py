@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from einfuse.internals import Library
+from einfuse.runtime.internals import Library
 
 LIBRARY = Library("torch")
 _require = LIBRARY.require

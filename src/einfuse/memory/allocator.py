@@ -7,7 +7,7 @@ soon returns those to the system, and faulting one in again takes longer than fi
 
 from __future__ import annotations
 
-from einfuse.codegen.builder import (
+from einfuse.codegen.builder.ir import (
     I64,
     POINTER,
     VOID,

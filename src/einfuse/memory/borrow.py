@@ -17,8 +17,8 @@ from einfuse.memory.view import RawView
 type Borrower = Callable[[Any, bool | None], RawView]
 
 _LIBRARIES = {
-    ("torch", "Tensor"): "einfuse.memory.torch",
-    ("cupy", "ndarray"): "einfuse.memory.cupy",
+    ("torch", "Tensor"): "einfuse.frameworks.torch.memory",
+    ("cupy", "ndarray"): "einfuse.frameworks.cupy.memory",
     ("pyarrow.lib", "_Tabular"): "einfuse.memory.arrow",
     ("pyarrow.lib", "ChunkedArray"): "einfuse.memory.arrow",
 }

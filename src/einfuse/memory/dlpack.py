@@ -9,7 +9,7 @@ import threading
 from typing import Any
 
 from einfuse import dtypes
-from einfuse.codegen.builder import WORD
+from einfuse.codegen.builder.ir import WORD
 from einfuse.dtypes import DType
 from einfuse.errors import CopyError, ElementError, ExchangeError
 from einfuse.lazy import load
@@ -141,7 +141,9 @@ def legacy_deleter(managed: int) -> int:
 
 def _is_torchs(deleter: int) -> bool:
     """An unversioned capsule has no read-only flag, so it is writable only if it is known to be."""
-    return "torch" in sys.modules and deleter == load("einfuse.memory.torch").LEGACY_DELETER
+    return (
+        "torch" in sys.modules and deleter == load("einfuse.frameworks.torch.memory").LEGACY_DELETER
+    )
 
 
 def table_function(kind: type, slot: int) -> int:

@@ -11,7 +11,7 @@ import ctypes
 import threading
 from collections.abc import Callable
 
-from einfuse.codegen.builder import I32, I64, POINTER, VOID, WORD, Module
+from einfuse.codegen.builder.ir import I32, I64, POINTER, VOID, WORD, Module
 from einfuse.memory import dlpack
 from einfuse.memory.devices import to_dlpack_device
 from einfuse.memory.view import RawView

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from einfuse.codegen.builder import I32, I64, POINTER, WORD, Builder, Index, Module, Value
-from einfuse.internals.numpy import C_API
+from einfuse.codegen.builder.ir import I32, I64, POINTER, WORD, Builder, Index, Module, Value
 from einfuse.memory.allocator import ALLOCATOR_FUNCTIONS, emit_allocator, new_context
 from einfuse.planning.signature import Layout
 from einfuse.runtime import jit, support
+from einfuse.runtime.internals.numpy import C_API
 from einfuse.runtime.support import OBJECT_HEAD, address_of, external, field, null
 
 # Byte offsets of the public fields of PyArrayObject and PyArray_Descr.

@@ -81,7 +81,9 @@ class Storage:
         """Changes with each write by us, or by torch."""
         if self.witness is None:
             return self.writes
-        return self.writes + int(load("einfuse.internals.torch").version_of(self.witness))
+        return self.writes + int(
+            load("einfuse.frameworks.torch.internals").version_of(self.witness)
+        )
 
     @property
     def sees_writes(self) -> bool:

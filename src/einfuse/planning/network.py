@@ -10,8 +10,8 @@ from math import prod
 from typing import NamedTuple
 
 from einfuse.dtypes import DType
-from einfuse.planning.order import first_path, follow_path
-from einfuse.planning.steps import unique
+from einfuse.planning.steps.order import first_path, follow_path
+from einfuse.planning.steps.step import unique
 from einfuse.program.graph import Contraction, Label, Labels, Path, Program
 from einfuse.program.shapes import Shape, infer_shapes
 

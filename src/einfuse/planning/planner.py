@@ -7,24 +7,24 @@ from dataclasses import replace
 from math import inf
 
 from einfuse.errors import AllocationError
-from einfuse.planning import places
 from einfuse.planning.bodies import Constant, Sparse, applications
-from einfuse.planning.choice import Choice, arithmetic_cycles
-from einfuse.planning.fusion import choose_stages
-from einfuse.planning.gpu import build_launch
+from einfuse.planning.fusion.choice import Choice, arithmetic_cycles
+from einfuse.planning.fusion.graphs import choose_stages
 from einfuse.planning.gpu.lookups import parallel_lookups
-from einfuse.planning.inlining import inline
-from einfuse.planning.lowering import lower
-from einfuse.planning.merging import merge_labels
+from einfuse.planning.gpu.schedules import build_launch
 from einfuse.planning.plan import Guard, Item, Plan, Repeat, Requirements, all_stages
-from einfuse.planning.products import pairwise_variants
-from einfuse.planning.scatters import widen_scatters
-from einfuse.planning.scratch import shared_slots
 from einfuse.planning.signature import Signature
 from einfuse.planning.sizes import Size, expected
 from einfuse.planning.slicing import choose_slices
-from einfuse.planning.stage import build_stage
-from einfuse.planning.steps import Space, Step, stored
+from einfuse.planning.stages import places
+from einfuse.planning.stages.building import build_stage
+from einfuse.planning.stages.scratch import shared_slots
+from einfuse.planning.steps.inlining import inline
+from einfuse.planning.steps.lowering import lower
+from einfuse.planning.steps.merging import merge_labels
+from einfuse.planning.steps.products import pairwise_variants
+from einfuse.planning.steps.scatters import widen_scatters
+from einfuse.planning.steps.step import Space, Step, stored
 from einfuse.planning.target import Gpu, Settings
 from einfuse.program.graph import Label, Program
 

@@ -11,10 +11,10 @@ from dataclasses import replace
 from math import prod
 
 from einfuse.caches import budgeted
-from einfuse.planning.blocking import UNBLOCKED_SUM_FACTOR
 from einfuse.planning.network import Network, Pair
-from einfuse.planning.order import EXHAUSTIVE_OPERANDS, first_path
 from einfuse.planning.signature import Layout
+from einfuse.planning.stages.blocking import UNBLOCKED_SUM_FACTOR
+from einfuse.planning.steps.order import EXHAUSTIVE_OPERANDS, first_path
 from einfuse.planning.target import Gpu, Settings, Target
 from einfuse.program import graph
 from einfuse.program.dimensions import Dimensions

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import isqrt, log
 
-from einfuse.planning.steps import Space, Step
+from einfuse.planning.steps.step import Space, Step
 from einfuse.program.graph import Label
 
 CANDIDATE_VALUES = 3

@@ -9,10 +9,10 @@ from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from einfuse.codegen.builder import IMPORT_PREFIX
-from einfuse.codegen.elementary import LIBRARY_FUNCTIONS
+from einfuse.codegen.builder.elementary import LIBRARY_FUNCTIONS
+from einfuse.codegen.builder.ir import IMPORT_PREFIX
+from einfuse.codegen.cpu.kernel import ENTRY, emit_kernel
 from einfuse.codegen.gpu.launches import emit_launches
-from einfuse.codegen.kernel import ENTRY, emit_kernel
 from einfuse.planning.plan import Plan, Requirements
 from einfuse.planning.planner import make_plan
 from einfuse.planning.signature import Signature

@@ -6,8 +6,8 @@ from importlib import import_module
 
 import threadpoolctl
 
-from einfuse.internals.llvmlite import LIBRARY_PREFIX
 from einfuse.runtime import pool
+from einfuse.runtime.internals.llvmlite import LIBRARY_PREFIX
 
 
 class Controller(threadpoolctl.LibController):  # type: ignore[misc]

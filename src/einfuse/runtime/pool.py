@@ -11,7 +11,7 @@ import operator
 import os
 from collections.abc import Callable
 
-from einfuse.codegen.builder import (
+from einfuse.codegen.builder.ir import (
     I1,
     I32,
     I64,

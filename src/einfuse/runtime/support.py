@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from einfuse.codegen.builder import (
+from einfuse.codegen.builder.ir import (
     I64,
     IMPORT_PREFIX,
     POINTER,

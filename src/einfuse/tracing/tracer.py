@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from einfuse import dtypes, formulas
 from einfuse.errors import OperandError, TracingError
 from einfuse.execute.site import Site
-from einfuse.operators import Operators
 from einfuse.program import indexing
 from einfuse.program.graph import Axis
+from einfuse.tensor.operators import Operators
 from einfuse.tracing.extents import Extent, shape_operands
 from einfuse.tracing.tape import Slot
 

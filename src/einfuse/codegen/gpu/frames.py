@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from einfuse.codegen.builder import I64, POINTER, WORD, Builder, Index, Value, integer
+from einfuse.codegen.builder.ir import I64, POINTER, WORD, Builder, Index, Value, integer
 from einfuse.codegen.scope import Frame
 from einfuse.planning.plan import View
 

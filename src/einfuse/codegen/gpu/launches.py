@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from einfuse.codegen.builder import (
+from einfuse.codegen.builder.ir import (
     F32,
     F64,
     I32,
@@ -27,11 +27,11 @@ from einfuse.codegen.builder import (
     Module,
     Value,
 )
+from einfuse.codegen.cpu.kernel import BAD_INDEX, DONE, ENTRY, Entry
 from einfuse.codegen.gpu.frames import CONTEXT, FAULT, STREAM, DeviceFrame, HostFrame
 from einfuse.codegen.gpu.lookups import GatherThreads, TallyThreads
 from einfuse.codegen.gpu.mathematics import define_library
 from einfuse.codegen.gpu.threads import EliminationThreads, SparseThreads, Threads, special_register
-from einfuse.codegen.kernel import BAD_INDEX, DONE, ENTRY, Entry
 from einfuse.codegen.scope import Scope
 from einfuse.codegen.tasks import divide, product, walk
 from einfuse.planning.bodies import Elimination, Lookup, Sparse, Tally

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import inf, nan
 
-from einfuse.codegen.builder import F64, I1, I64, Index, Value
-from einfuse.codegen.elementary import power_of_two
+from einfuse.codegen.builder.elementary import power_of_two
+from einfuse.codegen.builder.ir import F64, I1, I64, Index, Value
+from einfuse.codegen.builder.numbers import Number
 from einfuse.codegen.gpu.frames import DeviceFrame
 from einfuse.codegen.gpu.threads import Threads
 from einfuse.codegen.nest import Point, Tile
-from einfuse.codegen.numbers import Number
 from einfuse.dtypes import SIGNED
 from einfuse.planning.bodies import Lookup, Tally
 

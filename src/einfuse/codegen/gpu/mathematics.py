@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from math import factorial, inf, nan, pi, sqrt
 
-from einfuse.codegen.builder import F64, I64, IMPORT_PREFIX, Module, Value, integer
-from einfuse.codegen.elementary import (
+from einfuse.codegen.builder.elementary import (
     COMPLEX,
     HALF_PI,
     LN2,
@@ -25,6 +24,7 @@ from einfuse.codegen.elementary import (
     power_of_two,
     tanh,
 )
+from einfuse.codegen.builder.ir import F64, I64, IMPORT_PREFIX, Module, Value, integer
 
 type Complex = tuple[Value, Value]
 

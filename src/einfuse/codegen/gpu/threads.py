@@ -7,10 +7,10 @@ from functools import reduce
 from math import prod
 from operator import and_
 
-from einfuse.codegen.builder import I32, I64, Builder, Index, Value, Variable, integer
+from einfuse.codegen.builder.ir import I32, I64, Builder, Index, Value, Variable, integer
+from einfuse.codegen.builder.numbers import SCALAR, Number
 from einfuse.codegen.elimination import EliminationEmitter
 from einfuse.codegen.nest import NestEmitter, Point, Spot, Tile, strips
-from einfuse.codegen.numbers import SCALAR, Number
 from einfuse.codegen.scope import Count, Scope
 from einfuse.codegen.sparse import SparseEmitter
 from einfuse.planning.plan import Axis, Nest

@@ -8,17 +8,17 @@ from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from einfuse.dtypes import UNSIGNED, DType
-from einfuse.planning import places
-from einfuse.planning.blocking import Blocking
-from einfuse.planning.draft import LONG_SUM_BLOCKS, Action, Group
 from einfuse.planning.gpu.drafts import GpuDraft
-from einfuse.planning.places import Place
 from einfuse.planning.plan import Buffer, Gemm, Level, Matrices, Stage, View
 from einfuse.planning.sizes import Size, ceil_div, expected, product, round_up
-from einfuse.planning.stage import UNBOUNDED, Built
-from einfuse.planning.steps import Step, stored
+from einfuse.planning.stages import places
+from einfuse.planning.stages.blocking import Blocking
+from einfuse.planning.stages.building import UNBOUNDED, Built
+from einfuse.planning.stages.draft import LONG_SUM_BLOCKS, Action, Group
+from einfuse.planning.stages.places import Place
+from einfuse.planning.stages.traffic import Estimate, Sharing
+from einfuse.planning.steps.step import Step, stored
 from einfuse.planning.target import WARP, Settings
-from einfuse.planning.traffic import Estimate, Sharing
 from einfuse.program.graph import Labels
 
 TILE, DEPTH_STEP = 64, 16

@@ -10,11 +10,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from einfuse.planning import places
 from einfuse.planning.bodies import Elimination, Lookup, Tally, body_cycles
-from einfuse.planning.draft import Action, Draft, Group, read_as
-from einfuse.planning.places import Place
-from einfuse.planning.steps import Step, Value, unique
+from einfuse.planning.stages import places
+from einfuse.planning.stages.draft import Action, Draft, Group, read_as
+from einfuse.planning.stages.places import Place
+from einfuse.planning.steps.step import Step, Value, unique
 from einfuse.planning.target import WARP, Gpu
 from einfuse.program.graph import Label, Labels
 

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import inf, log, prod
 
-from einfuse.planning.blocking import UNBLOCKED_SUM_FACTOR, Blocking, loop_order
 from einfuse.planning.bodies import Tally
-from einfuse.planning.costs import Blocks, volume
 from einfuse.planning.gpu.drafts import GpuDraft, Private
 from einfuse.planning.gpu.nests import SECTOR, Price, block_view, least_busy, make_nest
-from einfuse.planning.places import Place, part_view
 from einfuse.planning.plan import Level, Loop
-from einfuse.planning.scratch import local_offsets
 from einfuse.planning.sizes import ceil_div, expected, power_of_two, round_up
+from einfuse.planning.stages.blocking import UNBLOCKED_SUM_FACTOR, Blocking, loop_order
+from einfuse.planning.stages.costs import Blocks, volume
+from einfuse.planning.stages.places import Place, part_view
+from einfuse.planning.stages.scratch import local_offsets
+from einfuse.planning.stages.traffic import Estimate, Sharing, depth_of
 from einfuse.planning.target import WARP
-from einfuse.planning.traffic import Estimate, Sharing, depth_of
 from einfuse.program.graph import Label
 
 LARGEST_BLOCK = 1 << 19

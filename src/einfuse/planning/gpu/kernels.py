@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from einfuse.planning.blocking import Blocking
-from einfuse.planning.draft import Action
 from einfuse.planning.gpu.drafts import GpuDraft
 from einfuse.planning.gpu.grid import Grid
 from einfuse.planning.gpu.nests import block_view, make_nest
 from einfuse.planning.plan import Barrier, Buffer, Level, Loop, Nest, Operation, Stage, View
 from einfuse.planning.sizes import expected
-from einfuse.planning.stage import Built, build_stage
+from einfuse.planning.stages.blocking import Blocking
+from einfuse.planning.stages.building import Built, build_stage
+from einfuse.planning.stages.draft import Action
 from einfuse.program.graph import Label
 
 

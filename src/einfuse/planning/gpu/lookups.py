@@ -8,7 +8,7 @@ from dataclasses import replace
 from einfuse.dtypes import SIGNED
 from einfuse.planning.bodies import Constant, Lookup, Tally
 from einfuse.planning.sizes import product
-from einfuse.planning.steps import Space, Step, Value
+from einfuse.planning.steps.step import Space, Step, Value
 
 WORD_TYPE = SIGNED[8]
 

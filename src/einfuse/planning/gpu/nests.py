@@ -14,13 +14,13 @@ from math import prod
 from typing import NamedTuple
 
 from einfuse.planning.bodies import Elimination, Sparse, Special, Tally, body_cycles
-from einfuse.planning.costs import Blocks, volume
-from einfuse.planning.draft import Action
 from einfuse.planning.gpu.drafts import GpuDraft, Private
-from einfuse.planning.operations import make_spans
-from einfuse.planning.places import Place
 from einfuse.planning.plan import Buffer, Loop, Nest, View
 from einfuse.planning.sizes import Size, ceil_div, expected, power_of_two, round_up
+from einfuse.planning.stages.costs import Blocks, volume
+from einfuse.planning.stages.draft import Action
+from einfuse.planning.stages.operations import make_spans
+from einfuse.planning.stages.places import Place
 from einfuse.planning.target import WARP, Gpu, Target
 from einfuse.program.graph import Label
 

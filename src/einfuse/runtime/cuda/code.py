@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from einfuse.codegen.builder import IMPORT_PREFIX
+from einfuse.codegen.builder.ir import IMPORT_PREFIX
 from einfuse.codegen.gpu.launches import KERNEL_PREFIX, Sources
 from einfuse.planning.target import Target
 from einfuse.runtime import jit

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from typing import NoReturn
 
-from einfuse.codegen.builder import I32, I64, POINTER, VOID, WORD, Module, Value
+from einfuse.codegen.builder.ir import I32, I64, POINTER, VOID, WORD, Module, Value
 from einfuse.errors import AllocationError, DeviceError
 from einfuse.lazy import load
 from einfuse.runtime import jit, support

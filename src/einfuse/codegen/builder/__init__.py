@@ -1,0 +1,1 @@
+"""The builder of LLVM IR, and the numbers that it computes with."""

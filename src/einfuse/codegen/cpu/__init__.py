@@ -1,0 +1,1 @@
+"""Emits a Plan for a CPU."""

@@ -1,0 +1,1 @@
+"""The ways to run a group of steps on a CPU."""

@@ -1,0 +1,1 @@
+"""Decides which steps share a stage."""

@@ -1,0 +1,1 @@
+"""From a group of steps to a stage: where values lie, the blocks, and what those cost."""

@@ -1,0 +1,1 @@
+"""From a Program to steps: loops over labels, with products split into pairs."""
