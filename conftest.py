@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 # These import CuPy, which the tests do not need.
-collect_ignore_glob = ["src/einfuse/*/cupy.py"]
+collect_ignore_glob = ["src/einfuse/frameworks/cupy/*"]
 
 _common = {
     "phases": [Phase.generate],

@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +51,5 @@ def samples():
 
 
 if __name__ == "__main__":
-    from tests import stored
-
-    Path(sys.argv[1]).write_bytes(pickle.dumps(stored.samples()))
+    # Under its own name, which is what the pickle must hold.
+    Path(sys.argv[1]).write_bytes(pickle.dumps(import_module("tests.stored").samples()))

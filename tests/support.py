@@ -20,7 +20,7 @@ from einfuse import dtypes
 from einfuse.execute import launcher
 from einfuse.execute.binding import Options
 from einfuse.execute.inspection import Inspection
-from einfuse.functions.contractions import find_site
+from einfuse.ops.subscripts import find_site
 from einfuse.planning.target import TARGETS
 from einfuse.runtime import host
 

@@ -4,9 +4,7 @@ import ast
 import ctypes
 import re
 import subprocess
-from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -22,16 +20,13 @@ import einfuse as ef
 from einfuse.frameworks.jax import internals as of_jax
 from einfuse.frameworks.jax import xla
 from einfuse.frameworks.torch import internals as of_torch
-from einfuse.runtime.internals import Library, dynamo, llvmlite
+from einfuse.runtime.internals import Library, llvmlite
 from einfuse.runtime.internals import numpy as of_numpy
 from tests.support import run_python
 
 SOURCE = Path(ef.__file__).parent
-LISTED = {
-    path.stem: module.LIBRARY.found
-    for path in sorted(SOURCE.glob("internals/[a-z]*.py"))
-    if hasattr(module := import_module(f"einfuse.internals.{path.stem}"), "LIBRARY")
-}
+HOMES = {*SOURCE.glob("runtime/internals/[a-z]*.py"), *SOURCE.glob("frameworks/*/internals.py")}
+LISTED = {module.LIBRARY.name: module.LIBRARY.found for module in (of_jax, of_numpy, of_torch)}
 
 
 @pytest.mark.parametrize("module", LISTED)
@@ -44,7 +39,7 @@ def test_no_private_name_is_used_anywhere_else():
     private = re.compile(r"(torch|jax|jaxlib|jnp|llvm|llvmlite|np|numpy|forward_ad)(\.\w+)*\._[^_]")
     unstable = re.compile(r"jax\.(core|extend|interpreters)\b")
     found = []
-    for path in set(SOURCE.rglob("*.py")) - set(SOURCE.glob("internals/*.py")):
+    for path in set(SOURCE.rglob("*.py")) - HOMES:
         for node in ast.walk(ast.parse(path.read_text())):
             names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
             if isinstance(node, ast.Import | ast.ImportFrom):
@@ -120,31 +115,6 @@ def test_torchs_versions_lazy_zeros_and_extension():
     assert hasattr(ctypes.CDLL(of_torch.EXTENSION_FILE), "GOMP_parallel")
 
 
-def test_torchs_tracer_shows_the_tensors_of_each_frame():
-    seen = []
-
-    @torch.compiler.assume_constant_result
-    def look():
-        seen.extend(sorted(x.ndim for x in frame) for frame in dynamo.tensors_by_frame())
-
-    def inner(y):
-        look()
-        return y + 1
-
-    def outer(x, listed, named, number):
-        return inner(x[0]) + x + listed[0] + named["a"] + number
-
-    x = torch.ones(2)
-    torch.compile(outer, backend="eager", fullgraph=True)(x, [x[None]], {"a": x[None, None]}, 3)
-    assert seen == [[0], [1, 2, 3]]
-
-
-def test_a_tracer_of_another_shape_gives_a_clear_error(monkeypatch):
-    monkeypatch.setattr(dynamo, "current_translator", SimpleNamespace)
-    with pytest.raises(ef.CompatibilityError, match="output"):
-        list(dynamo.tensors_by_frame())
-
-
 def test_jaxs_arrays_and_tracers_can_be_told_apart():
     x, seen = jnp.ones((2, 3)), []
     jax.jit(seen.append)(x)
@@ -173,9 +143,9 @@ def test_numpys_table_and_llvmlites_library():
 def without(*paths):
     """Code that hides names from einfuse. The libraries themselves still need them."""
     return f"""
-    import operator, einfuse.internals
+    import operator, einfuse.runtime.internals
     hidden = {[path.partition(":")[2] for path in paths]}
-    einfuse.internals.attrgetter = lambda name: operator.attrgetter(name + "_" * (name in hidden))
+    einfuse.runtime.internals.attrgetter = lambda name: operator.attrgetter(name + "_" * (name in hidden))
     def refused(call):
         try:
             call()

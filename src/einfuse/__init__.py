@@ -1,9 +1,15 @@
 """einfuse compiles tensor contractions into fused kernels, and runs them on borrowed memory."""
 
-import numpy as _np
+import sys as _sys
+
 import threadpoolctl as _threadpoolctl
 
 from einfuse.api import cuda
+from einfuse.api import pickles as _pickles
+from einfuse.api.creation import empty, full, ones, zeros
+from einfuse.api.functions import einsum, sparse
+from einfuse.api.functions import public as _public
+from einfuse.api.fuse import fuse
 from einfuse.api.gradients import constant, grad, memory_stats, no_grad, variable
 from einfuse.api.kernel import Kernel, compile
 from einfuse.errors import (
@@ -27,43 +33,39 @@ from einfuse.errors import (
     TargetError,
     TracingError,
 )
-from einfuse.functions.contractions import contract, einsum, matmul, tensordot
-from einfuse.functions.elementwise import (
-    abs,
-    conj,
-    cos,
-    exp,
-    log,
-    max,
-    maximum,
-    mean,
-    minimum,
-    sigmoid,
-    sin,
-    sqrt,
-    sum,
-    tanh,
-    where,
-)
-from einfuse.functions.structure import (
-    concat,
-    det,
-    gather,
-    inv,
-    inv_det,
-    scatter_add,
-    sparse,
-    stack,
-    transpose,
-)
-from einfuse.fused import fuse
 from einfuse.runtime.kernels import cache_stats
 from einfuse.runtime.limits import Controller as _Controller
 from einfuse.runtime.pool import get_num_threads, set_num_threads
 from einfuse.tensor import nn
-from einfuse.tensor.creation import asarray, empty, from_dlpack, from_pointer, full, ones, zeros
-from einfuse.tensor.operators import NUMPY_FUNCTIONS as _NUMPY_FUNCTIONS
+from einfuse.tensor.creation import asarray, from_dlpack, from_pointer
 from einfuse.tensor.tensor import Tensor, WeakTensor
+
+abs = _public("abs")
+concat = _public("concat")
+conj = _public("conj")
+contract = _public("contract")
+cos = _public("cos")
+det = _public("det")
+exp = _public("exp")
+gather = _public("gather")
+inv = _public("inv")
+inv_det = _public("inv_det")
+log = _public("log")
+matmul = _public("matmul")
+max = _public("max")
+maximum = _public("maximum")
+mean = _public("mean")
+minimum = _public("minimum")
+scatter_add = _public("scatter_add")
+sigmoid = _public("sigmoid")
+sin = _public("sin")
+sqrt = _public("sqrt")
+stack = _public("stack")
+sum = _public("sum")
+tanh = _public("tanh")
+tensordot = _public("tensordot")
+transpose = _public("transpose")
+where = _public("where")
 
 __version__ = "0.1.0"
 
@@ -140,6 +142,4 @@ __all__ = [
 ]
 
 _threadpoolctl.register(_Controller)
-_NUMPY_FUNCTIONS.update(
-    {getattr(_np, f.__name__): f for f in (einsum, tensordot, where, sum, mean, max, concat, stack)}
-)
+_pickles.register(_sys.modules[__name__])

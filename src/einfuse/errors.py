@@ -70,7 +70,7 @@ class ElementError(ExchangeError, DTypeError):
 
 
 class TracingError(EinfuseError, TypeError):
-    """The body of a fused function did something that cannot be recorded."""
+    """A function cannot be frozen, or cannot be fused as strictly as was asked."""
 
 
 class DeviceError(EinfuseError, RuntimeError):

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import einfuse as ef
-from einfuse.program.pointwise import OPERATIONS
+from einfuse.program.pointwise import PRIMITIVES
 
 mp = mpmath.mp.clone()
 mp.prec = 400
@@ -87,7 +87,7 @@ CHOICES = {
 def test_no_operation_is_left_out():
     inside_derivatives = {"power_term", "sigmoid_slope", "direction"}
     copies = {"detach", "round_to_float16", "round_to_bfloat16"}
-    differentiable = {name for name, operation in OPERATIONS.items() if operation.pull_back}
+    differentiable = {name for name, operation in PRIMITIVES.items() if operation.pull_back}
     assert differentiable - inside_derivatives - copies <= {*UNARY, *BINARY, *CHOICES}
 
 

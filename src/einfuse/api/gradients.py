@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from einfuse.errors import GradientError, TracingError
-from einfuse.execute.site import active
+from einfuse.errors import GradientError
 from einfuse.memory.storage import storage_stats
+from einfuse.ops.table import OPERATIONS
 from einfuse.tensor import autograd
-from einfuse.tensor.creation import asarray, zeros
+from einfuse.tensor.creation import allocate, asarray
 from einfuse.tensor.tensor import Tensor
-from einfuse.tracing.tracer import Tracer
+from einfuse.tracing.spelling import Spelling
+from einfuse.tracing.values import StandIn
 
 
 def constant(data: Any, dtype: Any = None) -> Tensor:
@@ -20,11 +21,14 @@ def constant(data: Any, dtype: Any = None) -> Tensor:
 
     So a buffer can be refilled between the forward and the backward pass.
     """
-    return (
-        asarray(data.detach(), dtype)
-        if isinstance(data, Tensor | Tracer)
-        else asarray(data, dtype, copy=True)
-    )
+    if isinstance(data, Tensor):
+        return asarray(data.detach(), dtype)
+    if isinstance(data, StandIn):
+        # It stays with the arguments' library, as a temporary does.
+        data._recorder.has_recorded = True
+        value: Any = OPERATIONS["detach"](data)
+        return value if dtype is None else OPERATIONS["astype"](value, dtype)  # type: ignore[no-any-return]
+    return asarray(data, dtype, copy=True)
 
 
 def variable(data: Any, dtype: Any = None) -> Tensor:
@@ -35,14 +39,14 @@ def variable(data: Any, dtype: Any = None) -> Tensor:
     >>> x.grad
     Tensor([2., 4.], dtype=float64)
     """
-    if active.trace:
-        raise TracingError("a variable must be made outside a fused function")
+    if isinstance(data, StandIn):
+        return data._recorder.call(Spelling("ef.variable", variable), (data, dtype), {})  # type: ignore[no-any-return]
     return constant(data, dtype)._as_variable()
 
 
 def no_grad() -> AbstractContextManager[None]:
     """A context, or a decorator, in which this thread records nothing."""
-    return autograd.paused()
+    return autograd.recording(False)
 
 
 def grad(output: Tensor, inputs: Tensor | Sequence[Tensor]) -> Any:
@@ -51,10 +55,10 @@ def grad(output: Tensor, inputs: Tensor | Sequence[Tensor]) -> Any:
     It leaves their `grad` alone.
     """
     tensors = [inputs] if isinstance(inputs, Tensor) else list(inputs)
+    if traced := [x for x in (output, *tensors) if isinstance(x, StandIn)]:
+        return traced[0]._recorder.call(Spelling("ef.grad", grad), (output, inputs), {})
     if strays := [x for x in (output, *tensors) if not isinstance(x, Tensor)]:
-        raise GradientError(
-            f"grad takes einfuse's tensors, outside a fused function, not {type(strays[0]).__name__}"
-        )
+        raise GradientError(f"grad takes einfuse's tensors, not {type(strays[0]).__name__}")
     origins = [tensor._history() for tensor in tensors]
     if None in origins:
         raise GradientError(f"input {origins.index(None)} is a constant, which has no gradient")
@@ -62,7 +66,7 @@ def grad(output: Tensor, inputs: Tensor | Sequence[Tensor]) -> Any:
     results = [
         Tensor._of(found[origin])
         if origin in found
-        else zeros(tensor.shape, tensor.dtype, tensor.device)
+        else allocate(tensor.shape, tensor.dtype, tensor.device).fill_(0)
         for tensor, origin in zip(tensors, origins, strict=True)
     ]
     return results[0] if isinstance(inputs, Tensor) else results

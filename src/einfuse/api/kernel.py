@@ -2,38 +2,33 @@
 
 from __future__ import annotations
 
+import mmap
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from einfuse import dtypes
-from einfuse.dynamo import is_compiling
-from einfuse.errors import ArgumentError, EinfuseError
+from einfuse.api.compiling import call_compiled, is_compiling
+from einfuse.api.frozen import Frozen, is_array
+from einfuse.api.functions import einsum
+from einfuse.api.fuse import Fused, FusedMethod
+from einfuse.errors import ArgumentError
 from einfuse.execute.binding import Options
-from einfuse.execute.frameworks import NUMPY, framework_of, recorders
+from einfuse.execute.frameworks import framework_of
 from einfuse.execute.inspection import Inspection
-from einfuse.execute.site import Site, active
-from einfuse.functions.contractions import (
-    einsum,
-    find_path,
-    find_site,
-    read_memory_limit,
-    read_subscripts,
-)
-from einfuse.fused import Fused, Recording, record
+from einfuse.execute.site import active
 from einfuse.memory import layouts
 from einfuse.memory.borrow import borrow
+from einfuse.ops.subscripts import find_path, find_site, read_memory_limit, read_subscripts
 from einfuse.planning.cpu.schedules import SCHEDULES
 from einfuse.planning.gpu.schedules import GPU_SCHEDULES
+from einfuse.planning.signature import Layout
 from einfuse.runtime import host
-from einfuse.tensor.creation import asarray
-from einfuse.tracing.nesting import is_array, map_leaves
-from einfuse.tracing.tape import replay_shapes
+from einfuse.tracing.nesting import map_leaves
+from einfuse.tracing.rehearsal import Report
 
-MAX_TRACES = 16
 _EINSUM_OPTIONS = ("dtype", "order", "casting", "optimize")
 
 type How = tuple[str | None, str | None, int | None]
@@ -57,10 +52,13 @@ class Outline:
 
     @staticmethod
     def fill(leaf: Any) -> Any:
-        """An array that must not be read."""
+        """Zeros, which take no memory until they are written."""
         if not isinstance(leaf, Outline):
             return leaf
-        return as_strided(np.empty(1, dtypes.BY_NAME[leaf.dtype].numpy), leaf.shape, leaf.strides)
+        dtype = dtypes.BY_NAME[leaf.dtype]
+        low, high = layouts.span(Layout(dtype, leaf.shape, leaf.strides))
+        memory = mmap.mmap(-1, high - low + 1, flags=mmap.MAP_PRIVATE | mmap.MAP_NORESERVE)
+        return np.ndarray(leaf.shape, dtype.numpy, memory, -low, leaf.strides)
 
 
 def _is_lazy(leaf: Any) -> bool:
@@ -92,11 +90,11 @@ class Kernel:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
-    def _inspect(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Inspection:
+    def _inspect(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Report:
         raise NotImplementedError
 
     @cached_property
-    def _inspection(self) -> Inspection:
+    def _inspection(self) -> Report:
         return self._inspect(*map_leaves(Outline.fill, self._examples))
 
     def explain(self) -> str:
@@ -105,7 +103,9 @@ class Kernel:
 
     def source(self, language: str = "llvm") -> str:
         """The generated code, as `"llvm"` or `"asm"`. For a GPU, `"ptx"` is the same as `"asm"`."""
-        return self._inspection.source(language)
+        return "\n".join(
+            dict.fromkeys([kernel.source(language) for kernel in self._inspection.kernels])
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return make_kernel, (*self._examples, self._how)
@@ -124,64 +124,16 @@ class _EinsumKernel(Kernel):
             keywords = keywords | {"optimize": path}
         super().__init__(arguments, keywords, how)
         self._site = replace(find_site(first, tuple(rest), **keywords)[0], options=self._options)
-        self._text, self._keywords = first if isinstance(first, str) else None, keywords
+        self._text, self._keywords = read_subscripts(first, tuple(rest))[0], keywords
 
-    def _inspect(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Inspection:
-        return Inspection(self._site, read_subscripts(arguments[0], arguments[1:])[1])
+    def _inspect(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Report:
+        return Report([Inspection(self._site, read_subscripts(arguments[0], arguments[1:])[1])])
 
     def __call__(self, *operands: Any, out: Any = None) -> Any:
-        if is_compiling() and self._text is not None:
+        if isinstance(self._text, str) if is_compiling() else active.trace:
             limit = self._site.options.memory_limit
             return einsum(self._text, *operands, out=out, memory_limit=limit, **self._keywords)
         return self._site(operands, out)
-
-
-@dataclass
-class _Trace:
-    """A recording, with all that it captured, and the arguments that it is right for."""
-
-    form: Any
-    shapes: list[Any]
-    recording: Recording
-    captured: tuple[Any, ...]
-    site: Site
-
-    @property
-    def occasion(self) -> str:
-        """What it was traced for, in words that are the same in any process."""
-        form, _, _ = self.form
-        return repr((form, sorted(self.recording.read_extents.values()), len(self.captured)))
-
-    def suits(self, form: object, shapes: list[Any]) -> bool:
-        if form != self.form:
-            return False
-        if shapes == self.shapes:
-            return True
-        try:
-            found = replay_shapes(
-                self.recording.entries,
-                (*shapes, *[tuple(getattr(x, "shape", ())) for x in self.captured]),
-            )
-        except EinfuseError:
-            return False
-        return all(
-            found[slot][axis] == size for (slot, axis), size in self.recording.read_extents.items()
-        )
-
-
-class _Identity:
-    """Compares an argument by identity, since its `==` may be anything."""
-
-    def __init__(self, item: object) -> None:
-        self.item = item
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.item is self.item
-
-    __hash__ = None  # type: ignore[assignment]
-
-    def __repr__(self) -> str:
-        return type(self.item).__name__
 
 
 class _FrozenKernel(Kernel):
@@ -189,53 +141,31 @@ class _FrozenKernel(Kernel):
 
     def __init__(self, arguments: tuple[Any, ...], keywords: dict[str, Any], how: How) -> None:
         super().__init__(arguments, keywords, how)
-        self._body = arguments[0].body if isinstance(arguments[0], Fused) else arguments[0]
-        self._traces: list[_Trace] = []
-        self._frozen: dict[str, tuple[Any, ...]] = {}
-        """What it had captured in the process that pickled it."""
+        function = arguments[0]
+        self._function = Frozen(
+            function.body if isinstance(function, Fused | FusedMethod) else function, self._options
+        )
 
-    def _inspect(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Inspection:
-        trace, operands = self._find(arguments[1:], keywords)
-        return Inspection(trace.site, operands)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        frozen = self._frozen | {trace.occasion: trace.captured for trace in self._traces[:1]}
-        return *super().__reduce__(), {"_frozen": frozen}
+    def _inspect(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Report:
+        return self._function.report(arguments[1:], keywords)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling() or active.trace:
-            return self._body(*args, **kwargs)
-        trace, operands = self._find(args, kwargs)
-        return trace.recording.run(operands, trace.site)
+        if is_compiling():
+            return call_compiled(self._function.body, args, kwargs)
+        return self._function(args, kwargs)
 
-    def _find(self, args: Any, kwargs: Any) -> tuple[_Trace, tuple[Any, ...]]:
-        arrays: list[Any] = []
+    def __reduce__(self) -> tuple[Any, ...]:
+        frozen = self._function
+        return *super().__reduce__(), {
+            "versions": frozen.versions,
+            "state": frozen.state,
+            "_frozen": frozen.first_release,
+        }
 
-        def describe(leaf: Any) -> object:
-            if is_array(leaf):
-                arrays.append(leaf if hasattr(leaf, "shape") else asarray(leaf))
-                # A Dask array is computed, and so suits what was traced for NumPy's.
-                kind = NUMPY if _is_lazy(leaf) else framework_of(leaf)
-                return kind.name, arrays[-1].dtype, len(arrays[-1].shape)
-            return (
-                (type(leaf), repr(leaf))
-                if isinstance(leaf, int | float | complex | str)
-                else _Identity(leaf)
-            )
-
-        form = map_leaves(describe, (args, kwargs)), list(kwargs), recorders()
-        shapes = [tuple(array.shape) for array in arrays]
-        for trace in self._traces:
-            if trace.suits(form, shapes):
-                return trace, (*arrays, *trace.captured)
-        recording, operands = record(self._body, args, kwargs, apart=True, closely=True)
-        site = Site(recording.program, options=self._options)
-        trace = _Trace(form, shapes, recording, operands[len(arrays) :], site)
-        trace.captured = self._frozen.get(trace.occasion, trace.captured)
-        # What torch computed from a parameter inside the body belongs to this call's graph alone.
-        if not any(getattr(x, "grad_fn", None) for x in trace.captured):
-            self._traces = [*self._traces[:1], trace, *self._traces[1 : MAX_TRACES - 1]]
-        return trace, (*arrays, *trace.captured)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        frozen = self._function
+        frozen.versions, frozen.state = state.get("versions", []), state.get("state", frozen.state)
+        frozen.first_release = state["_frozen"]
 
 
 def make_kernel(arguments: tuple[Any, ...], keywords: dict[str, Any], how: How) -> Kernel:
@@ -254,7 +184,8 @@ def compile(
 ) -> Kernel:
     """Compile an einsum, or freeze a fused function, for operands like these. Nothing is run.
 
-    A frozen function is not traced at each call, so the numbers that it captured stay as they are now.
+    A frozen function is not traced at each call. It keeps copies of the numbers and the arrays that it
+    captured, except for arrays that need a gradient.
 
     Args:
         computation: Subscripts as for `einsum`, or a function.
@@ -273,5 +204,6 @@ def compile(
     arguments, keywords = map_leaves(_uncomputed, ((computation, *operands), keywords))
     kernel = make_kernel(arguments, keywords, (target, schedule, read_memory_limit(memory_limit)))
     kernel._inspection = kernel._inspect(arguments, keywords)
-    kernel._inspection.compile()
+    for each in kernel._inspection.kernels:
+        each.compile()
     return kernel

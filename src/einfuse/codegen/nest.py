@@ -16,7 +16,7 @@ from einfuse.codegen.scope import Count, Scope, scaled
 from einfuse.dtypes import SIGNED, DType
 from einfuse.planning.bodies import Constant, Expression
 from einfuse.planning.plan import STREAMED_BYTES, Axis, Nest
-from einfuse.program.pointwise import OPERATIONS
+from einfuse.program.pointwise import PRIMITIVES
 
 
 class Spot(NamedTuple):
@@ -44,7 +44,7 @@ class NestEmitter:
     def __init__(self, scope: Scope, nest: Nest) -> None:
         self.scope, self.nest, self.body = scope, nest, nest.body
         self.extras = scope.on_tile.get(nest, [])
-        self.combine = OPERATIONS[nest.reduction].compute
+        self.combine = PRIMITIVES[nest.reduction].compute
         self.b, self.target = scope.frame.b, scope.frame.plan.target
         self.axes = nest.kept + nest.summed
         self.vector = next((n for n, axis in enumerate(self.axes) if axis.lanes), None)
@@ -171,7 +171,7 @@ class NestEmitter:
             numbers = [
                 self.evaluate(operand, type.arithmetic, tile, point) for operand, type in operands
             ]
-            number = OPERATIONS[expression.operation].compute(*numbers, *expression.parameters)
+            number = PRIMITIVES[expression.operation].compute(*numbers, *expression.parameters)
         return number.cast(dtype)
 
     def key(self, point: Point, view: int) -> tuple[int, ...]:

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
-from zlib import crc32
 
 import numpy as np
 
@@ -20,28 +19,26 @@ from einfuse.execute.constants import (
     is_constant,
 )
 from einfuse.lazy import load
-from einfuse.memory import gpu, host, ndarray
+from einfuse.memory import gpu, host, layouts, ndarray
 from einfuse.memory.borrow import MAX_KNOWN_TYPES, borrow, is_exporter
 from einfuse.memory.devices import CPU
 from einfuse.memory.streams import Stream
 from einfuse.memory.view import RawView
 from einfuse.planning.signature import Layout
 from einfuse.program.graph import Input
-from einfuse.program.indexing import read_transpose
 
 if TYPE_CHECKING:
     from einfuse.execute.site import Site
 
 FOREIGN_RANK = 2
-STAMPED_ELEMENTS, CLOSELY_STAMPED_BYTES = 4096, 64 << 20
 
 _ADAPTERS = {
+    ("einfuse.tracing.values", "StandIn"): "einfuse.tracing.strays",
     ("torch", "Tensor"): "einfuse.frameworks.torch.framework",
     ("jax", "Array"): "einfuse.frameworks.jax.framework",
     ("cupy", "ndarray"): "einfuse.frameworks.cupy.framework",
     ("dask.array", "Array"): "einfuse.frameworks.dask",
     ("einfuse.tensor.tensor", "Tensor"): "einfuse.tensor.framework",
-    ("einfuse.tracing.tracer", "Tracer"): "einfuse.tracing.trace",
 }
 """For the module and name of an array class, the module that defines its `FRAMEWORK`."""
 
@@ -69,23 +66,15 @@ class Framework:
         """Whether its operations are being recorded for their gradients."""
         return False
 
-    def public_dtype(self, dtype: dtypes.DType) -> Any:
-        """What `.dtype` gives on one of its arrays."""
-        return dtype.numpy
-
-    def read_transpose(self, arguments: tuple[Any, ...], rank: int) -> tuple[int, ...]:
-        """The order of axes that `.transpose(*arguments)` gives on one of its arrays."""
-        return read_transpose(arguments, rank)
-
-    def stamp(self, operand: Any, closely: bool) -> object:
-        """Changes when the array is written. NumPy counts no writes, so this looks at the values."""
-        if not isinstance(operand, np.ndarray):
+    def joined(self, arrays: Sequence[Any], axis: int, stacks: bool) -> Any:
+        """Arrays of one kind and type, joined with no kernel of ours; or None if that cannot be."""
+        if type(first := arrays[0]) is not np.ndarray or not first.dtype.isnative:
             return None
-        if operand.size <= STAMPED_ELEMENTS:
-            return operand.tobytes()
-        if closely and operand.nbytes <= CLOSELY_STAMPED_BYTES:
-            return crc32(np.asarray(operand).tobytes("A"))
-        return operand.flat[:: operand.size // 64 | 1].tobytes()
+        pieces = [np.expand_dims(x, axis) for x in arrays] if stacks else arrays
+        shape = list(pieces[0].shape)
+        shape[axis] = sum([x.shape[axis] for x in pieces])
+        dtype = dtypes.named(dtypes.numpy_name(first.dtype), "operand 0")
+        return np.concat(pieces, axis, out=self.allocator(layouts.dense(dtype, tuple(shape)))())
 
     def describe(self, operand: Any, subject: str) -> Input:
         """An operand's type and rank, even if it has no values. `subject` names it in errors."""
@@ -204,12 +193,6 @@ def as_array(view: RawView) -> Any:
     return host.as_ndarray(view) if view.storage.device == CPU else view
 
 
-def stamp_of(view: RawView, closely: bool) -> object:
-    storage = view.storage
-    is_counted = storage.sees_writes or storage.device != CPU
-    return storage.version(), None if is_counted else NUMPY.stamp(host.as_ndarray(view), closely)
-
-
 NUMPY, EXPORTERS, RAW_VIEWS = Framework(), Exporters(), RawViews()
 _by_type: dict[type, Framework] = {
     RawView: RAW_VIEWS,
@@ -249,15 +232,6 @@ def common_framework(frameworks: Collection[Framework]) -> Framework:
             f"one call cannot mix {' and '.join(sorted(rivals))} arrays; convert one to the other"
         )
     return best
-
-
-def recorders() -> frozenset[str]:
-    """The names of the frameworks that are recording gradients now."""
-    modules = (
-        "einfuse.tensor.framework",
-        *["einfuse.frameworks.torch.framework"] * ("torch" in sys.modules),
-    )
-    return frozenset([kind.name for kind in map(_adapter, modules) if kind.is_recording()])
 
 
 def as_readable(operand: Any, subject: str) -> Any:

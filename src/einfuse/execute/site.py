@@ -43,7 +43,7 @@ class _Tracing(threading.local):
     """Not a context variable, which a new thread may inherit."""
 
     trace: Any = None
-    """While the body of a fused function runs, what every call is to be recorded by."""
+    """While the body of a fused function runs, what the calls of our operations are to be given to."""
 
 
 active = _Tracing()
@@ -74,15 +74,13 @@ class Site:
     """Whether `out` may take a result that needs a gradient, as an in-place operation may in torch."""
 
     def __call__(self, operands: tuple[Any, ...], out: Any = None) -> Any:
-        result = None if active.trace else launcher().launch(self, operands, out)
+        result = launcher().launch(self, operands, out)
         return self.run(operands, out) if result is None else result
 
     def run(self, operands: tuple[Any, ...], out: Any) -> Any:
         """The call that the launcher could not make alone."""
         if len(operands) > MAX_NODES:
             raise ArgumentError(f"there are {len(operands)} operands; the limit is {MAX_NODES}")
-        if trace := active.trace:
-            return trace.intercept(self, operands, out)
         if out is None and operands:
             if (result := framework_of(operands[0]).shortcut(self, operands)) is not None:
                 return result

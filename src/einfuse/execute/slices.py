@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from einfuse.errors import GradientError, OperandError, TracingError
+from einfuse.errors import GradientError, OperandError
 from einfuse.execute.constants import check_integers
 from einfuse.execute.frameworks import common_framework, framework_of
 from einfuse.execute.pieces import Piece
-from einfuse.execute.site import COPY, Call, Site, active, read_operands
+from einfuse.execute.site import COPY, Call, Site, read_operands
 from einfuse.memory import host
 from einfuse.memory.borrow import borrow
 from einfuse.planning.network import Network
@@ -33,8 +33,6 @@ PENDING_BYTES = 1 << 30
 def contract_in_slices(site: Site, operands: Sequence[Any], out: Any, executor: Any) -> Any:
     if isinstance(executor, type) or not hasattr(executor, "submit"):
         raise OperandError(f"the executor must be an instance with submit(), not {executor!r:.80}")
-    if active.trace:
-        raise TracingError("a fused function runs in one process, so it cannot use an executor")
     kinds = [framework_of(x) for x in (*operands, out)]
     framework = common_framework(kinds)
     if any(kind.name == "Dask" for kind in kinds):

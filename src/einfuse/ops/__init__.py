@@ -1,1 +1,23 @@
-"""The table of operations."""
+"""The table of operations. Each chapter enters its own as it is imported."""
+
+from einfuse.ops import (
+    contractions,
+    creation,
+    joining,
+    lookups,
+    matrices,
+    pointwise,
+    reductions,
+    views,
+)
+
+__all__ = [
+    "contractions",
+    "creation",
+    "joining",
+    "lookups",
+    "matrices",
+    "pointwise",
+    "reductions",
+    "views",
+]

@@ -12,7 +12,7 @@ from typing import Literal
 from einfuse.dtypes import DType
 from einfuse.planning.sizes import Size
 from einfuse.program.graph import Label, Labels
-from einfuse.program.pointwise import OPERATIONS
+from einfuse.program.pointwise import PRIMITIVES
 
 
 @dataclass(frozen=True)
@@ -127,4 +127,4 @@ def body_cycles(body: Body, dtype: DType, factors: int) -> float:
             return 12 * dtype.parts
         case Elimination():
             return scale * (4 * body.size**3 + 20 * body.size)
-    return scale * sum((OPERATIONS[node.operation].cycles for node in applications(body)), 0.25)
+    return scale * sum((PRIMITIVES[node.operation].cycles for node in applications(body)), 0.25)

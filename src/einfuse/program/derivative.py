@@ -16,7 +16,7 @@ from einfuse.program.matrices import (
     determinant_in,
     matrix_in,
 )
-from einfuse.program.pointwise import OPERATIONS
+from einfuse.program.pointwise import PRIMITIVES
 from einfuse.program.terms import Graph, Term, are_apart
 
 type Mask = tuple[bool, ...]
@@ -52,6 +52,20 @@ def tangent_program(program: Program, given: Mask) -> Program:
     ]
     gradients = _pull_back(list(zip(results, stand_ins, strict=True)), _chosen(g.inputs, given))
     return g.finish(_pull_back(list(zip(gradients, g.inputs[count:], strict=True)), stand_ins))
+
+
+@budgeted(1024)
+def reached_inputs(program: Program, wanted: Mask, given: Mask) -> Mask:
+    """Those of the `wanted` inputs that the `given` results' gradients flow to."""
+    reached = {index for index, has in zip(program.results, given, strict=True) if has}
+    for index, node in reversed(list(enumerate(program.nodes))):
+        if (
+            index in reached
+            and node.dtype.is_inexact
+            and getattr(node, "operation", "") != "detach"
+        ):
+            reached.update(node.operands)
+    return tuple([has and n in reached for n, has in enumerate(wanted)])
 
 
 def _chosen(terms: Sequence[Term], mask: Mask) -> list[Term]:
@@ -113,7 +127,7 @@ def _rule(node: graph.Node, gradient: Term, result: Term, operands: Sequence[Ter
 
 @_rule.register
 def _(node: graph.Pointwise, gradient: Term, result: Term, operands: Sequence[Term]) -> Rule:
-    pull_back = OPERATIONS[node.operation].pull_back
+    pull_back = PRIMITIVES[node.operation].pull_back
     assert pull_back is not None
     shares = pull_back(gradient, result, *map(Term.cast, operands, node.types), *node.parameters)
     return lambda n: shares[n] and shares[n].fitted(operands[n].shape)

@@ -107,3 +107,12 @@ def read_transpose(arguments: tuple[Any, ...], rank: int) -> tuple[int, ...]:
 def read_reshape(requested: Any, shape: Shape) -> Shape:
     """A shape with as many elements as `shape`, with a -1 in it worked out."""
     return read_shape(reshaped(read_integers(requested, "a shape"), shape))
+
+
+def read_relayout(source: str, target: str, rank: int) -> tuple[int, ...]:
+    """The order of axes that takes one naming of them to another."""
+    if not len(set(source)) == len(source) == rank or sorted(source) != sorted(target):
+        raise ShapeError(
+            f"{source!r} and {target!r} must each name the {rank} axes once, with the same letters"
+        )
+    return tuple([source.index(name) for name in target])

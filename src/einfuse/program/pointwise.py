@@ -1,4 +1,4 @@
-"""The pointwise operations. Each is defined here alone: its types, its value and its gradient.
+"""The pointwise primitives. Each is defined here alone: its types, value, gradient and spellings.
 
 `compute` works on the code generator's numbers. `pull_back` works on a graph's terms: given the
 gradient of the result, the result and the operands, it gives each operand's gradient. Complex
@@ -20,7 +20,7 @@ from einfuse.dtypes import BFLOAT16, FLOAT16
 
 
 @dataclass(frozen=True)
-class Operation:
+class Primitive:
     compute: Callable[..., Any]
     pull_back: Callable[..., Sequence[Any]] | None = None
     takes: Literal["any", "numbers", "inexact", "floats", "ordered", "integers"] = "any"
@@ -31,15 +31,24 @@ class Operation:
     """How many of the first operands are booleans, and so have no part in promotion."""
     cycles: float = 0.5
     """For one vector."""
+    spelled: str = ""
+    """What libraries call it, as `ops/table.py` explains. With this it enters that table."""
+    operands: int = 2
+    summary: str | None = None
 
 
-def _smooth(name: str, pull_back: Callable[[Any, Any, Any], Any], cycles: float) -> Operation:
+def _smooth(
+    name: str, meaning: str, slope: Callable[[Any, Any, Any], Any], cycles: float, lax: str = ""
+) -> Primitive:
     """A function of one operand that the code generator has."""
-    return Operation(
+    return Primitive(
         lambda x: x.elementary(name),
-        lambda g, y, x: [pull_back(g, y, x)],
+        lambda g, y, x: [slope(g, y, x)],
         takes="floats",
         cycles=cycles,
+        spelled=f"{name} torch:.{name} ef:{name} lax:{lax or name}",
+        operands=1,
+        summary=f"{meaning} of each element.",
     )
 
 
@@ -104,65 +113,134 @@ def _pull_back_direction(g: Any, y: Any, x: Any) -> Sequence[Any]:
     return [x.equal(0).where(0, y * (turned - turned.conj()) * 0.5 / x.abs())]
 
 
-def _comparison(relation: str, takes: Literal["any", "ordered"] = "ordered") -> Operation:
-    return Operation(lambda a, b: a.compare(relation, b), takes=takes, gives="bool")
+def _comparison(
+    relation: str, name: str, short: str, takes: Literal["any", "ordered"] = "ordered"
+) -> Primitive:
+    spelled = (
+        f"numpy:{name} standard:{name} torch:{short} torch:.{short} operator:{short} lax:{short}"
+    )
+    return Primitive(
+        lambda a, b: a.compare(relation, b), takes=takes, gives="bool", spelled=spelled
+    )
 
 
-OPERATIONS = {
-    "add": Operation(operator.add, lambda g, y, a, b: [g, g]),
-    "subtract": Operation(operator.sub, lambda g, y, a, b: [g, -g], takes="numbers"),
-    "positive": Operation(lambda x: x, lambda g, y, x: [g], cycles=0),
-    "detach": Operation(lambda x: x, lambda g, y, x: [None], cycles=0),
+def _extreme(name: str, word: str) -> Primitive:
+    return Primitive(
+        lambda a, b: a.extreme(name, b),
+        _pull_back_choice,
+        "ordered",
+        cycles=2,
+        spelled=f"{name} torch:.{name} ef:{name} lax:{name[:3]}",
+        summary=f"The {word} of each pair of elements. A NaN wins, and a tie shares the gradient.",
+    )
+
+
+def _bitwise(name: str) -> Primitive:
+    spelled = f"bitwise_{name} torch:.bitwise_{name} torch:.__{name}__ operator:{name} lax:{name}"
+    return Primitive(getattr(operator, f"__{name}__"), takes="integers", spelled=spelled)
+
+
+PRIMITIVES = {
+    "add": Primitive(
+        operator.add, lambda g, y, a, b: [g, g], spelled="add torch:.add operator:add lax:add"
+    ),
+    "subtract": Primitive(
+        operator.sub,
+        lambda g, y, a, b: [g, -g],
+        "numbers",
+        spelled="subtract torch:sub torch:.sub operator:sub lax:sub",
+    ),
+    "positive": Primitive(
+        lambda x: x, lambda g, y, x: [g], cycles=0, spelled="positive operator:pos", operands=1
+    ),
+    "detach": Primitive(lambda x: x, lambda g, y, x: [None], cycles=0),
     **{
-        f"round_to_{half}": Operation(
+        f"round_to_{half}": Primitive(
             operator.methodcaller("rounded", half), lambda g, y, x: [g], "inexact", cycles=6
         )
         for half in (FLOAT16, BFLOAT16)
     },
-    "negative": Operation(operator.neg, lambda g, y, x: [-g], takes="numbers"),
-    "multiply": Operation(operator.mul, lambda g, y, a, b: [g * b.conj(), g * a.conj()]),
-    "divide": Operation(
+    "negative": Primitive(
+        operator.neg,
+        lambda g, y, x: [-g],
+        "numbers",
+        spelled="negative torch:neg torch:.neg operator:neg lax:neg",
+        operands=1,
+    ),
+    "multiply": Primitive(
+        operator.mul,
+        lambda g, y, a, b: [g * b.conj(), g * a.conj()],
+        spelled="multiply torch:mul torch:.mul operator:mul lax:mul",
+    ),
+    "divide": Primitive(
         lambda a, b, times=1: reduce(operator.truediv, [b] * times, a),
         _pull_back_quotient,
         takes="inexact",
         cycles=5,
+        spelled="divide torch:div torch:.div operator:truediv lax:div",
     ),
-    "power": Operation(lambda x, p: x.power(p), _pull_back_power, "inexact", cycles=200),
-    "power_term": Operation(_power_term, _pull_back_power_term, "inexact", cycles=200),
-    "whole_power": Operation(lambda x, n: x.whole_power(n), _pull_back_whole_power, cycles=2),
-    "exp": _smooth("exp", lambda g, y, x: g * y.conj(), 10),
-    "log": _smooth("log", lambda g, y, x: g / x.conj(), 16),
-    "sqrt": _smooth("sqrt", lambda g, y, x: g * 0.5 / y.conj(), 8),
-    "sin": _smooth("sin", lambda g, y, x: g * x.cos().conj(), 16),
-    "cos": _smooth("cos", lambda g, y, x: g * -x.sin().conj(), 16),
-    "tanh": _smooth("tanh", lambda g, y, x: g * ((x + x).sigmoid_slope() * 4).conj(), 16),
-    "sigmoid": _smooth("sigmoid", lambda g, y, x: g * x.sigmoid_slope().conj(), 16),
-    "sigmoid_slope": Operation(
+    "power": Primitive(lambda x, p: x.power(p), _pull_back_power, "inexact", cycles=200),
+    "power_term": Primitive(_power_term, _pull_back_power_term, "inexact", cycles=200),
+    "whole_power": Primitive(lambda x, n: x.whole_power(n), _pull_back_whole_power, cycles=2),
+    "exp": _smooth("exp", "The exponential", lambda g, y, x: g * y.conj(), 10),
+    "log": _smooth("log", "The natural logarithm", lambda g, y, x: g / x.conj(), 16),
+    "sqrt": _smooth("sqrt", "The square root", lambda g, y, x: g * 0.5 / y.conj(), 8),
+    "sin": _smooth("sin", "The sine", lambda g, y, x: g * x.cos().conj(), 16),
+    "cos": _smooth("cos", "The cosine", lambda g, y, x: g * -x.sin().conj(), 16),
+    "tanh": _smooth(
+        "tanh",
+        "The hyperbolic tangent",
+        lambda g, y, x: g * ((x + x).sigmoid_slope() * 4).conj(),
+        16,
+    ),
+    "sigmoid": _smooth(
+        "sigmoid",
+        "The logistic function",
+        lambda g, y, x: g * x.sigmoid_slope().conj(),
+        16,
+        "logistic",
+    ),
+    "sigmoid_slope": Primitive(
         lambda x: x.sigmoid_slope(),
         lambda g, y, x: [g * (y * (x * -0.5).tanh()).conj()],
         takes="floats",
         cycles=16,
     ),
-    "abs": Operation(abs, lambda g, y, x: [g * x.direction()], gives="real"),
-    "direction": Operation(lambda x: x.direction(), _pull_back_direction, "floats", cycles=2),
-    "conj": Operation(lambda x: x.conjugate(), lambda g, y, x: [g.conj()]),
-    "maximum": Operation(
-        lambda a, b: a.extreme("maximum", b), _pull_back_choice, "ordered", cycles=2
+    "abs": Primitive(
+        abs,
+        lambda g, y, x: [g * x.direction()],
+        gives="real",
+        spelled="abs torch:.abs operator:abs ef:abs lax:abs",
+        operands=1,
+        summary="The magnitude of each element.",
     ),
-    "minimum": Operation(
-        lambda a, b: a.extreme("minimum", b), _pull_back_choice, "ordered", cycles=2
+    "direction": Primitive(lambda x: x.direction(), _pull_back_direction, "floats", cycles=2),
+    "conj": Primitive(
+        lambda x: x.conjugate(),
+        lambda g, y, x: [g.conj()],
+        spelled="conj .conj ef:conj",
+        operands=1,
+        summary="The complex conjugate of each element.",
     ),
-    "where": Operation(
+    "maximum": _extreme("maximum", "larger"),
+    "minimum": _extreme("minimum", "smaller"),
+    "where": Primitive(
         lambda condition, a, b: a.where(condition.truth(), b),
         lambda g, y, condition, a, b: [None, condition.where(g, 0), condition.where(0, g)],
         conditions=1,
+        spelled="where ef:where",
+        operands=3,
+        summary="Elements of `a` where the condition holds, and of `b` elsewhere.",
     ),
-    "equal": _comparison("==", "any"),
-    "not_equal": _comparison("!=", "any"),
-    "less": _comparison("<"),
-    "less_equal": _comparison("<="),
-    "bitwise_and": Operation(operator.and_, takes="integers"),
-    "bitwise_or": Operation(operator.or_, takes="integers"),
-    "bitwise_xor": Operation(operator.xor, takes="integers"),
-    "bitwise_invert": Operation(operator.invert, takes="integers"),
+    "equal": _comparison("==", "equal", "eq", "any"),
+    "not_equal": _comparison("!=", "not_equal", "ne", "any"),
+    "less": _comparison("<", "less", "lt"),
+    "less_equal": _comparison("<=", "less_equal", "le"),
+    **{f"bitwise_{name}": _bitwise(name) for name in ("and", "or", "xor")},
+    "bitwise_invert": Primitive(
+        operator.invert,
+        takes="integers",
+        spelled="bitwise_invert torch:bitwise_not operator:invert lax:not",
+        operands=1,
+    ),
 }

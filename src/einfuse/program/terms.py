@@ -13,7 +13,7 @@ from einfuse.errors import DTypeError, ShapeError
 from einfuse.program import graph
 from einfuse.program.graph import EVERYTHING, Axis, Extents, Labels, Node, Program, Span, Window
 from einfuse.program.notation import MAX_RANK
-from einfuse.program.pointwise import OPERATIONS
+from einfuse.program.pointwise import PRIMITIVES
 
 MAX_NODES = 20_000
 _REFUSED_KINDS = {"numbers": ("bool",), "ordered": ("complex",), "integers": ("float", "complex")}
@@ -91,7 +91,7 @@ class Graph:
     def pointwise(
         self, name: str, *operands: Term | complex, parameters: tuple[int, ...] = ()
     ) -> Term:
-        operation = OPERATIONS[name]
+        operation = PRIMITIVES[name]
         conditions, voters = operands[: operation.conditions], operands[operation.conditions :]
         known = [term for term in voters if isinstance(term, Term)]
         dtype = self.common_type(known, numbers=[n for n in voters if not isinstance(n, Term)])
@@ -220,7 +220,7 @@ class Term:
         return tuple(range(self.rank))
 
     def __getattr__(self, name: str) -> Callable[..., Term]:
-        if name not in OPERATIONS:
+        if name not in PRIMITIVES:
             raise AttributeError(name)
         return partial(self.graph.pointwise, name, self)
 
@@ -296,6 +296,8 @@ class Term:
             ):
                 if written == window and not adds:
                     return Term(self.graph, operand)
+                if all(entry == EVERYTHING for entry in written) and not adds:
+                    return Term(self.graph, operand).sliced(window)
                 if not are_apart(written, window):
                     break
         rank = sum(not isinstance(entry, int) for entry in window)

@@ -7,19 +7,20 @@ import heapq
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import count
+from itertools import compress, count
 from threading import get_ident
 from typing import NamedTuple
 from weakref import WeakSet, ref
 
-from einfuse import dtypes, formulas
+from einfuse import dtypes
 from einfuse.errors import DeviceError, GradientError
 from einfuse.execute import copies
 from einfuse.execute.site import run_on_views
 from einfuse.memory.devices import CPU
 from einfuse.memory.storage import Storage
 from einfuse.memory.view import RawView
-from einfuse.program.derivative import backward_program
+from einfuse.ops.table import OPERATIONS
+from einfuse.program.derivative import backward_program, reached_inputs
 from einfuse.program.graph import Input, Program
 
 _paused_thread: ContextVar[int | None] = ContextVar("paused_thread", default=None)
@@ -33,8 +34,8 @@ def is_recording() -> bool:
 
 
 @contextmanager
-def paused() -> Iterator[None]:
-    token = _paused_thread.set(get_ident())
+def recording(is_on: bool) -> Iterator[None]:
+    token = _paused_thread.set(None if is_on else get_ident())
     try:
         yield
     finally:
@@ -85,6 +86,13 @@ class Saved:
     def take_copy(self) -> None:
         self.operand = Tracked(copies.copied(self.operand.view), self.operand.origin)
 
+    def let_go(self) -> None:
+        """Take a copy, after which the operand may be changed."""
+        if self.storage.version() == self.version:
+            self.take_copy()
+            self.storage = self.operand.view.storage
+            self.version = self.storage.version()
+
     def checked(self) -> Tracked:
         if self.storage.version() != self.version:
             raise GradientError(
@@ -108,17 +116,17 @@ class Node:
         _live.add(ref(self, _live.discard))
 
     def pull_back(self, gradients: dict[int, Tracked]) -> Iterator[tuple[Origin, Tracked]]:
-        wanted = tuple([operand.origin is not None for operand in self.shapes])
-        if not any(wanted):
-            return iter(())
         given = tuple([n in gradients for n in range(len(self.program.results))])
+        origins = [operand.origin for operand in self.shapes]
+        if not any(wanted := reached_inputs(self.program, tuple(map(bool, origins)), given)):
+            return iter(())
         program = backward_program(self.program, wanted, given)
         operands = [
             self.saved[n].checked() if n in program.needed else operand
             for n, operand in enumerate(self.shapes)
         ]
         shares = run(program, [*operands, *(gradients[n] for n in sorted(gradients))])
-        return zip((operand.origin for operand in operands if operand.origin), shares, strict=True)
+        return zip(filter(None, compress(origins, wanted)), shares, strict=True)
 
 
 class Move:
@@ -179,8 +187,9 @@ def run(program: Program, operands: Sequence[Tracked]) -> list[Tracked]:
 def add(one: Tracked | None, other: Tracked) -> Tracked:
     if one is None:
         return other
+    site, _ = OPERATIONS["add"].bind(one, other)
     inputs = (Input(other.view.dtype, len(other.view.shape)),) * 2
-    return run(formulas.pointwise("add").program(dtypes.NUMPY, inputs), [one, other])[0]
+    return run(site.program(dtypes.NUMPY, inputs), [one, other])[0]
 
 
 def gradients(

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any, cast
 
-from einfuse import dtypes, formulas
-from einfuse.dynamo import device_in_graph, is_compiling
+from einfuse import dtypes
 from einfuse.errors import CopyError, OperandError, ShapeError
 from einfuse.execute import copies
 from einfuse.execute.site import active
@@ -16,8 +14,8 @@ from einfuse.memory.borrow import borrow, borrowers
 from einfuse.memory.devices import CPU, parse_device
 from einfuse.program.indexing import read_integers, read_shape
 from einfuse.tensor.tensor import Tensor
-from einfuse.tracing.extents import shape_operands
-from einfuse.tracing.tracer import Tracer
+from einfuse.tracing.spelling import Spelling
+from einfuse.tracing.values import StandIn
 
 _new = object.__new__
 
@@ -35,12 +33,23 @@ def asarray(obj: Any, dtype: Any = None, device: Any = None, copy: bool | None =
     >>> asarray(bytearray(b"abc"))
     Tensor([97, 98, 99], dtype=uint8)
     """
-    if dtype is None and device is None and copy is None and type(obj) in borrowers:
+    if (
+        dtype is None
+        and device is None
+        and copy is None
+        and type(obj) in borrowers
+        and not active.trace
+    ):
         tensor = _new(Tensor)
         tensor._view = borrowers[type(obj)](obj, None)
         return tensor
-    if isinstance(obj, Tracer):
-        return cast("Tensor", obj.astype(obj.dtype if dtype is None else dtype, copy=bool(copy)))
+    if isinstance(obj, StandIn):
+        if isinstance(obj, Tensor) and device is None:
+            return obj.astype(obj.dtype if dtype is None else dtype, copy=bool(copy))
+        return cast(
+            "Tensor",
+            obj._recorder.call(Spelling("ef.asarray", asarray), (obj, dtype, device, copy), {}),
+        )
     copy = None if copy is None else bool(copy)
     wanted = None if dtype is None else dtypes.parse(dtype, dtypes.STORABLE)
     place = None if device is None else parse_device(device)
@@ -109,45 +118,6 @@ def from_pointer(
     return Tensor._over(view)
 
 
-def empty(shape: Any, dtype: Any = None, device: Any = None) -> Any:
-    """A new Tensor whose elements are not set. The type is float64 unless given."""
-    if is_compiling() or active.trace:
-        return full(shape, 0, dtype, device)
+def allocate(shape: Any, dtype: Any = None, device: Any = None) -> Tensor:
     element = dtypes.FLOAT64 if dtype is None else dtypes.parse(dtype, dtypes.STORABLE)
     return Tensor._over(copies.allocate(element, read_shape(shape), parse_device(device or CPU)))
-
-
-def full(shape: Any, value: Any, dtype: Any = None, device: Any = None) -> Any:
-    """A new Tensor of one value. The type is float64, or complex128 for a complex value.
-
-    Inside a fused function it is a traced temporary, as are `empty`, `zeros` and `ones`.
-    """
-    if dtype is None:
-        dtype = (
-            "complex128" if "complex" in str(getattr(value, "dtype", type(value))) else "float64"
-        )
-    if is_compiling():
-        torch = sys.modules["torch"]
-        sizes = shape if isinstance(shape, list | tuple) else [shape]
-        return torch.full(
-            sizes,
-            value,
-            dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype,
-            device=device_in_graph() if device is None else device,
-        )
-    if not active.trace:
-        return empty(shape, dtype, device).fill_(value)
-    is_known = type(value) is int and value in (0, 1)
-    extents, others = shape_operands(shape, int(not is_known))
-    site = formulas.full(dtypes.parse(dtype), extents, value if is_known else None)
-    return site.run((*others,) if is_known else (value, *others), None)
-
-
-def zeros(shape: Any, dtype: Any = None, device: Any = None) -> Any:
-    """A new Tensor of zeros. The type is float64 unless given."""
-    return full(shape, 0, dtype, device)
-
-
-def ones(shape: Any, dtype: Any = None, device: Any = None) -> Any:
-    """A new Tensor of ones. The type is float64 unless given."""
-    return full(shape, 1, dtype, device)

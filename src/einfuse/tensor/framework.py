@@ -13,12 +13,12 @@ from einfuse.execute.frameworks import (
     Exporters,
     as_array,
     framework_of,
-    stamp_of,
 )
 from einfuse.execute.launcher import launcher
 from einfuse.execute.site import COPY, Site, check_out_shape
 from einfuse.memory import host
 from einfuse.memory.borrow import borrow
+from einfuse.memory.devices import CPU
 from einfuse.memory.view import RawView
 from einfuse.planning.signature import Layout
 from einfuse.program.graph import Input
@@ -58,8 +58,11 @@ class Own(Exporters):
     def is_recording(self) -> bool:
         return autograd.is_recording()
 
-    def stamp(self, operand: Tensor, closely: bool) -> object:
-        return stamp_of(operand._view, closely)
+    def joined(self, arrays: Sequence[Any], axis: int, stacks: bool) -> Any:
+        if any(x.device != CPU or x._history() for x in arrays):
+            return None
+        joined = super().joined([self.readable(x, "an operand") for x in arrays], axis, stacks)
+        return Tensor._over(host.adopt(joined))
 
     def describe(self, operand: Tensor, subject: str) -> Input:
         return Input(dtypes.named(operand._view.dtype.name, subject), operand.ndim)

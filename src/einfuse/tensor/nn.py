@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from einfuse import dtypes
-from einfuse.api.gradients import constant
 from einfuse.errors import ArgumentError, DTypeError, EinfuseError, ShapeError
-from einfuse.functions.contractions import tensordot
-from einfuse.fused import fuse
+from einfuse.ops.contractions import linear, tensordot
 from einfuse.tensor.creation import asarray
 from einfuse.tensor.tensor import Tensor
 
@@ -21,7 +19,7 @@ class Parameter(Tensor):
     """A variable that a Module lists. It shares a Tensor's memory, and copies anything else."""
 
     def __init__(self, data: Any, dtype: Any = None) -> None:
-        self._view = constant(data, dtype)._view
+        self._view = asarray(data, dtype, copy=None if isinstance(data, Tensor) else True)._view
         self._as_variable()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -140,7 +138,7 @@ class Linear(Module):
             Parameter(np.random.uniform(-bound, bound, out_features), dtype) if bias else None
         )
 
-    @fuse
     def forward(self, x: Any) -> Any:
-        product = tensordot(x, self.weight, (-1, -1))
-        return product if self.bias is None else product + self.bias
+        if self.bias is None:
+            return tensordot(x, self.weight, (-1, -1))
+        return linear(x, self.weight, self.bias)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,7 +16,7 @@ from typing import Any, SupportsIndex, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from einfuse import dtypes, formulas
+from einfuse import dtypes
 from einfuse.errors import (
     CopyError,
     ElementError,
@@ -31,25 +32,31 @@ from einfuse.lazy import load
 from einfuse.memory import cuda_interface, devices, host
 from einfuse.memory.borrow import borrow
 from einfuse.memory.view import RawView
+from einfuse.ops import views
+from einfuse.ops.table import site as site_for
 from einfuse.program import indexing
 from einfuse.program.graph import Input
+from einfuse.program.terms import Term
 from einfuse.tensor import autograd
 from einfuse.tensor.autograd import Leaf, Origin, Tracked
 from einfuse.tensor.operators import Operators
+from einfuse.tracing.spelling import Spelling
+from einfuse.tracing.values import StandIn
 
 _new = object.__new__
+_ASSIGNMENT = Spelling("an assignment to a captured tensor", operator.setitem, writes=True)
 
 
-def _traceable[Method: Callable[..., Any]](method: Method) -> Method:
-    """Inside a fused function, a captured tensor's views and writes are recorded like any other's."""
+def _followed[Function: Callable[..., Any]](method: Function) -> Function:
+    """While a function is being frozen, its views of a captured tensor are recorded, as a variable may change."""
 
     @wraps(method)
     def call(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if trace := active.trace:
-            return getattr(trace.lift(self), method.__name__)(*args, **kwargs)
+        if (trace := active.trace) and (stand_in := trace.follow(self)) is not None:
+            return getattr(stand_in, method.__name__)(*args, **kwargs)
         return method(self, *args, **kwargs)
 
-    return cast("Method", call)
+    return cast("Function", call)
 
 
 class Tensor(Operators):
@@ -146,12 +153,14 @@ class Tensor(Operators):
             (origin,) = autograd.record(program, [Tracked(self._view, origin)])
         return Tensor._of(Tracked(view, origin))
 
-    @_traceable
+    @_followed
     def __getitem__(self, key: Any) -> Tensor:
         window = indexing.read_window(key, self.ndim)
-        return self._derived(self._view.sliced(window), lambda: formulas.take(window))
+        return self._derived(
+            self._view.sliced(window), lambda: site_for(Term.sliced, window=window)
+        )
 
-    @_traceable
+    @_followed
     def reshape(self, *shape: Any, copy: bool = False) -> Tensor:
         """A view in another shape, or an error if there is none. `copy=True` always works."""
         wanted = indexing.read_reshape(shape[0] if len(shape) == 1 else shape, self.shape)
@@ -161,20 +170,15 @@ class Tensor(Operators):
                 f"shape {self.shape} with strides {self.strides} cannot be viewed as {wanted}; "
                 "pass copy=True"
             )
-        # The longest axis is left open, so that another batch size needs no other Program.
-        longest = wanted.index(max(wanted)) if wanted and self.size else None
-        return self._derived(
-            view,
-            lambda: formulas.reshape(
-                tuple(-1 if n == longest else e for n, e in enumerate(wanted))
-            ),
-        )
+        return self._derived(view, lambda: views.reshape.bind(self, wanted)[0])
 
-    @_traceable
+    @_followed
     def transpose(self, *axes: Any) -> Tensor:
         """A view with the axes in this order; by default, reversed."""
         order = indexing.read_transpose(axes, self.ndim)
-        return self._derived(self._view.permuted(order), lambda: formulas.transpose(order))
+        return self._derived(
+            self._view.permuted(order), lambda: views.transpose.bind(self, order)[0]
+        )
 
     # Copies and writes
 
@@ -186,13 +190,15 @@ class Tensor(Operators):
         origin = self._history() if autograd.is_recording() else None
         return Tensor._of(autograd.move(Tracked(self._view, origin), device))
 
-    @_traceable
+    @_followed
     def astype(self, dtype: Any, *, copy: bool = True) -> Tensor:
         """A copy with another element type. With `copy=False`, this tensor if it has that type."""
         into = dtypes.parse(dtype, dtypes.STORABLE)
         if into == self._view.dtype and not copy:
             return self
-        return self._derived(copies.copied(self._view, into), lambda: formulas.cast(into))
+        return self._derived(
+            copies.copied(self._view, into), lambda: site_for(Term.cast, dtype=into)
+        )
 
     def copy_(self, source: Any) -> Tensor:
         """Write `source` into this tensor's memory, broadcast and cast as needed."""
@@ -210,8 +216,11 @@ class Tensor(Operators):
             raise ShapeError(f"fill_ takes one number, not data of shape {source.shape}; use copy_")
         return self.copy_(source)
 
-    @_traceable
+    @_followed
     def __setitem__(self, key: Any, value: Any) -> None:
+        if isinstance(value, StandIn):
+            value._recorder.call(_ASSIGNMENT, (self, key, value), {})
+            return
         window = indexing.read_window(key, self.ndim)
         part, storage = self._view if key is ... else self._view.sliced(window), self._view.storage
         source = Tracked(borrow(value, dtype=self._view.dtype))
@@ -233,7 +242,7 @@ class Tensor(Operators):
                 inputs = tuple(
                     Input(view.dtype, len(view.shape)) for view in (self._view, source.view)
                 )
-                program = formulas.put(window).program(dtypes.NUMPY, inputs)
+                program = site_for(views.put, window=window).program(dtypes.NUMPY, inputs)
                 (origin,) = autograd.record(program, [Tracked(self._view, self._origin), source])
         copies.assign(part, source.view)
         if origin is not None:
@@ -310,11 +319,12 @@ class Tensor(Operators):
 
     def backward(self, gradient: Any = None) -> None:
         """Add to the `grad` of each variable that this was computed from. If it raises, none has changed."""
-        with autograd.paused():
+        with autograd.recording(False):
             for leaf, share in autograd.gradients(*self._seed(gradient)).items():
                 assert isinstance(leaf, Leaf)
                 leaf.gradient = autograd.add(leaf.gradient and Tracked(leaf.gradient), share).view
 
+    @_followed
     def detach(self) -> Tensor:
         """The same memory, with no gradient."""
         return Tensor._of(Tracked(self._view))

@@ -1,1 +1,1 @@
-"""Runs the body of a fused function on tracers, to record what it does as a Program."""
+"""Runs the body of a fused function on stand-ins, which put their work off until a value is needed."""

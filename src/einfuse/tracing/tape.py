@@ -1,102 +1,123 @@
-"""The record of one run of a fused function's body, and the Program that it stands for."""
+"""Some pending values written out in order, and the Program that they make."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import Any
 
-from einfuse.caches import budgeted
-from einfuse.dtypes import Promotion
-from einfuse.execute.site import Site, check_out_shape, with_unit_axes
+from einfuse import caches
 from einfuse.program import graph
-from einfuse.program.graph import Input, Program
-from einfuse.program.shapes import Shape, infer_shapes
+from einfuse.program.graph import Program
 from einfuse.program.terms import Graph, Term
+from einfuse.tracing import repeats
+from einfuse.tracing.values import Outcome, Value
 
-type Entry = tuple[Program, tuple[int, ...]] | None
-"""An operation and the slots of its operands, or None for the next input. Each result takes a slot."""
-
-
-@dataclass(frozen=True, eq=False)
-class Form:
-    """A type and a shape. Equal ones are nearly always the same object, which is quick to look up."""
-
-    input: Input
-    shape: Shape
+PRODUCT_WEIGHT = 8
+"""A sum of products takes as long to plan and compile as so many pointwise operations."""
+_ENTRY_BYTES = 120
 
 
-form_of = budgeted(4096)(Form)
+type Result = tuple[int, tuple[int, ...] | None]
+"""A slot, and the order of its axes in memory."""
 
 
-class Slot(NamedTuple):
-    """A value on a tape."""
+class Tape:
+    """It holds no arrays, and serves any run of the same operations, whatever their sizes."""
 
-    number: int
-    form: Form
+    def __init__(
+        self, values: Sequence[Value], results: Sequence[Result], slots: dict[Value, int]
+    ) -> None:
+        self.inputs = [slot for value, slot in slots.items() if not value.operands]
+        self.entries = [(v.outcome, slots[v], [slots[x] for x in v.operands]) for v in values]
+        self._described = [value.form.input for value in slots if not value.operands]
+        self._results = results
+        self.sites: dict[Hashable, Any] = {}
+        """For each set of options."""
+
+    @cached_property
+    def program(self) -> Program:
+        """Its results are the roots, with their axes outermost first; then any others that must run."""
+        g = Graph(self._described)
+        terms = dict(zip(self.inputs, g.inputs, strict=True))
+        for outcome, slot, operands in self.entries:
+            piece = outcome.fragment.program
+            terms[slot] = g.include(piece, [terms[n] for n in operands])[piece.results[0]]
+        results = [
+            terms[slot].permuted(order) if order else terms[slot] for slot, order in self._results
+        ]
+        fallible = [terms[slot] for outcome, slot, _ in self.entries if outcome.can_fail]
+        return g.finish([*results, *_unused(fallible, results)])
+
+    @cached_property
+    def kinds(self) -> list[Hashable]:
+        return [kind_of(outcome) for outcome, _, _ in self.entries]
+
+    @cached_property
+    def cuts(self) -> list[int]:
+        """Where it must be cut, for being too long."""
+        return repeats.cuts(self.kinds, self._weights)
+
+    @cached_property
+    def cuts_at_each_pass(self) -> list[int]:
+        return repeats.cuts(self.kinds, self._weights, always=True)
+
+    @cached_property
+    def skeleton(self) -> Hashable:
+        """What stays the same when only positions and counts change; or None, if it has neither."""
+        roles = {outcome.role for outcome, _, _ in self.entries}
+        if roles <= {"value", "view"} and not self.cuts_at_each_pass:
+            return None
+        names = {slot: outcome.name for outcome, slot, _ in self.entries}
+        rows = zip(self.kinds, self.entries, strict=True)
+        return frozenset(
+            [(kind, names.get(n)) for kind, (_, _, operands) in rows for n in operands]
+        )
+
+    @cached_property
+    def _weights(self) -> list[int]:
+        return [
+            sum(map(_weight, outcome.fragment.program.nodes)) or 1 for outcome, _, _ in self.entries
+        ]
 
 
-@budgeted(8192)
-def outcome(
-    site: Site, promotion: Promotion, out: Form | None, *operands: Form
-) -> tuple[Program, list[Form]]:
-    """The Program for a call, and the forms of its results."""
-    inputs = with_unit_axes(promotion, [(form.input, form.shape) for form in operands])
-    program = site.program(promotion, inputs, out.input if out else None)
-    shapes, nodes = infer_shapes(program, [form.shape for form in operands]), program.nodes
-    results = [form_of(Input(nodes[n].dtype, nodes[n].rank), shapes[n]) for n in program.results]
-    if out is not None:
-        check_out_shape(out.shape, results[0].shape)
-    return program, results
+def kind_of(outcome: Outcome) -> Hashable:
+    """Equal for each pass of a loop, though its positions differ."""
+    return outcome.name, outcome.form.input
 
 
-@budgeted(512)
-def detached(program: Program) -> Program:
-    """The same values, through which no gradient flows."""
-    g = Graph(program.inputs)
-    terms = g.include(program, g.inputs)
-    return g.finish([terms[result].detach() for result in program.results])
-
-
-@budgeted(512)
-def tape_program(
-    entries: tuple[Entry, ...], inputs: tuple[Input, ...], results: tuple[int, ...]
-) -> Program:
-    g = Graph(inputs)
-    remaining, terms = iter(g.inputs), []
-    for entry in entries:
-        if entry is None:
-            terms.append(next(remaining))
-        else:
-            program, operands = entry
-            included = g.include(program, [terms[slot] for slot in operands])
-            terms += [_as_stored(included[result], program) for result in program.results]
-    return g.finish([terms[slot] for slot in results])
-
-
-def _as_stored(result: Term, program: Program) -> Term:
-    """An operation in half precision is worked out in float32, and then rounded as an array would be."""
-    if result.dtype == result.dtype.arithmetic or all(
-        [_only_moves(n, program) for n in program.nodes]
-    ):
-        return result
-    return result.rounded(result.dtype)
-
-
-def _only_moves(node: graph.Node, program: Program) -> bool:
+def _weight(node: graph.Node) -> int:
     if isinstance(node, graph.Contraction):
-        is_alone = [program.nodes[n].dtype for n in node.operands] == [node.dtype]
-        return is_alone and set(node.terms[0]) <= set(node.output)
-    return not isinstance(node, graph.Pointwise | graph.Scatter | graph.Invert)
+        return PRODUCT_WEIGHT * (len(node.operands) - 1)
+    return PRODUCT_WEIGHT * isinstance(node, graph.Invert)
 
 
-@budgeted(512)
-def replay_shapes(entries: tuple[Entry, ...], inputs: tuple[Shape, ...]) -> list[Shape]:
-    """The shape in each slot, for other inputs."""
-    remaining, shapes = iter(inputs), []
-    for entry in entries:
-        if entry is None:
-            shapes.append(next(remaining))
-        else:
-            found = infer_shapes(entry[0], [shapes[slot] for slot in entry[1]])
-            shapes += [found[result] for result in entry[0].results]
-    return shapes
+def _unused(terms: Sequence[Term], results: Sequence[Term]) -> list[Term]:
+    if not terms:
+        return []
+    needed = Program(tuple(terms[0].graph.nodes), tuple([term.index for term in results])).needed
+    return [term for term in terms if term.index not in needed]
+
+
+_tapes: dict[tuple[Any, ...], Tape] = {}
+caches.on_clear.append(_tapes.clear)
+
+
+def write_out(
+    values: Sequence[Value], roots: Sequence[Value], *, in_order: bool = True
+) -> tuple[Tape, list[Value]]:
+    """The tape for the cone of some roots, and the known values that it reads."""
+    slots: dict[Value, int] = {}
+    words: list[Any] = []
+    for value in values:
+        words.append(value.outcome.fragment)
+        for operand in value.operands:
+            words.append(slots.setdefault(operand, len(slots)))  # noqa: PERF401
+        slots[value] = len(slots)
+    results = [(slots[root], root.form.axis_order if in_order else None) for root in roots]
+    words += results
+    if (tape := _tapes.get(key := tuple(words))) is None:
+        caches.charge(_ENTRY_BYTES * len(words))
+        tape = _tapes[key] = Tape(values, results, slots)
+    numbered = list(slots)
+    return tape, [numbered[slot] for slot in tape.inputs]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cupy
@@ -21,6 +21,9 @@ class Cupy(Exporters):
 
     def stream(self, index: int) -> Stream:
         return current_stream(index)
+
+    def joined(self, arrays: Sequence[Any], axis: int, stacks: bool) -> Any:
+        return cupy.ascontiguousarray((cupy.stack if stacks else cupy.concatenate)(arrays, axis))
 
     def finisher(self, result: Layout) -> Callable[[RawView], Any]:
         def finish(view: RawView) -> Any:

@@ -98,6 +98,9 @@ class Jax(Framework):
             _note_habit(site, operands, program)
         return results[0] if len(results) == 1 else tuple(results)
 
+    def joined(self, arrays: Sequence[Any], axis: int, stacks: bool) -> Any:
+        return (jnp.stack if stacks else jnp.concat)(arrays, axis=axis)
+
     def describe(self, operand: Any, subject: str) -> Input:
         return Input(
             dtypes.named(str(operand.dtype), subject),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from operator import attrgetter
+from typing import Any
 
 import jax
 
@@ -25,3 +26,17 @@ register_lowering = _require("jax.interpreters.mlir:register_lowering")
 ConcreteArray = LIBRARY.find("jax._src.array:ArrayImpl")
 """Without it no operand is known to be concrete at a glance, and each call takes the long way."""
 type_of = attrgetter("aval") if hasattr(jax.Array, "aval") else jax.typeof
+
+Trace = _require("jax.core:Trace")
+eval_jaxpr = _require("jax.core:eval_jaxpr")
+set_current_trace = _require("jax.extend.core:set_current_trace")
+_find_top_trace = _require("jax.extend.core:find_top_trace")
+_primitives = _require("jax.extend.core:primitives")
+
+
+def current_trace() -> Any:
+    return _find_top_trace(())
+
+
+def lax_primitive(name: str) -> Any:
+    return getattr(jax.lax, f"{name}_p", None) or getattr(_primitives, f"{name}_p")

@@ -8,19 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from einfuse.dtypes import DType
 from einfuse.errors import ArgumentError, GradientError, ReadOnlyError
 from einfuse.execute import constants
 from einfuse.execute.copies import copied
-from einfuse.execute.frameworks import FOREIGN_RANK, as_readable, stamp_of
+from einfuse.execute.frameworks import FOREIGN_RANK, as_readable
 from einfuse.execute.site import COPY, Site, check_out_shape
 from einfuse.frameworks.torch import graph as torch_graph
 from einfuse.frameworks.torch.graph import is_opaque, is_watched, needs_gradient
-from einfuse.frameworks.torch.internals import is_autocasting, require_certainty, version_of
+from einfuse.frameworks.torch.internals import is_autocasting, require_certainty
 from einfuse.frameworks.torch.kernels import PLAIN_TYPES, TorchKernels, has_its_memory
 from einfuse.memory.borrow import borrow
 from einfuse.memory.view import RawView
-from einfuse.program.indexing import read_axes
 from einfuse.tensor.tensor import Tensor
 
 _default_type = torch.get_default_dtype
@@ -64,22 +62,11 @@ class Torch(TorchKernels):
     def is_recording(self) -> bool:
         return torch.is_grad_enabled()
 
-    def public_dtype(self, dtype: DType) -> Any:
-        return getattr(torch, dtype.name)
-
-    def read_transpose(self, arguments: tuple[Any, ...], rank: int) -> tuple[int, ...]:
-        """In torch, two integers name the axes to swap."""
-        if len(arguments) != 2:
-            return super().read_transpose(arguments, rank)
-        (one,), (other,) = (read_axes(axis, rank) for axis in arguments)
-        return tuple([{one: other, other: one}.get(axis, axis) for axis in range(rank)])
-
-    def stamp(self, operand: torch.Tensor, closely: bool) -> object:
-        if operand.is_inference():
-            return (
-                None if is_watched() or is_opaque(operand) else stamp_of(borrow(operand), closely)
-            )
-        return version_of(operand)
+    def joined(self, arrays: Sequence[Any], axis: int, stacks: bool) -> Any:
+        # torch would pass over an empty vector, whatever the others' shapes.
+        if any(x.ndim != arrays[0].ndim for x in arrays):
+            return None
+        return (torch.stack if stacks else torch.cat)(list(arrays), axis).contiguous()
 
     def readable(self, operand: torch.Tensor, subject: str) -> torch.Tensor:
         if is_watched() or is_opaque(operand) or needs_gradient(operand):

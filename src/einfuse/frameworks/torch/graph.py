@@ -7,6 +7,7 @@ in an `autograd.Function`, because an operator's own autograd gives zeros in for
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from einfuse.frameworks.torch.internals import (
 )
 from einfuse.frameworks.torch.kernels import PLAIN_TYPES, run_kernel
 from einfuse.program.batching import batched_program
-from einfuse.program.derivative import backward_program, tangent_program
+from einfuse.program.derivative import backward_program, reached_inputs, tangent_program
 from einfuse.program.graph import Program
 from einfuse.program.serial import from_text, to_text
 from einfuse.program.shapes import infer_shapes
@@ -89,13 +90,23 @@ def _pull_back(
             for g, has in zip(gradients, ctx.program.differentiable, strict=True)
         ]
     )
-    if not any(given) or not any(wanted):
+    # A zero in place of None would let weight decay and momentum move an unused parameter.
+    if not any(wanted := reached_inputs(ctx.program, tuple(wanted), given)):
         return [None] * len(wanted)
     seeds = [g for g, has in zip(gradients, given, strict=True) if has and g is not None]
-    shares = iter(
-        run(backward_program(ctx.program, tuple(wanted), given), [*ctx.saved_tensors, *seeds])
-    )
+    saved = getattr(ctx, "spared", None) or ctx.saved_tensors
+    shares = iter(run(backward_program(ctx.program, wanted, given), [*saved, *seeds]))
     return [next(shares) if has else None for has in wanted]
+
+
+def spare(node: Any) -> None:
+    """Give a node of ours copies of what it saved, which may then be written."""
+    if not hasattr(node, "spared"):
+        # It raises if a backward pass has already freed them.
+        with suppress(RuntimeError), torch.enable_grad():
+            node.spared = [
+                x.clone() if any(x.stride()) or not x.ndim else x for x in node.saved_tensors
+            ]
 
 
 def _operator_context(ctx: Any, inputs: Any, output: Any) -> None:

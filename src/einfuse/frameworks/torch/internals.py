@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import attrgetter
 
 import torch
 
@@ -69,3 +70,11 @@ current_stream_handle: Callable[[int], int] = (
     if torch.version.cuda
     else _current_stream_handle
 )
+
+make_wrapper = _find("torch:Tensor._make_wrapper_subclass")
+transform_level: Callable[[], int | None] = _find("torch._C:_functorch.maybe_current_level", object)
+"""Without it no two levels seem alike, so nothing is put off."""
+has_tangents: Callable[[], bool] = _find("torch._C:_is_fwd_grad_enabled", _perhaps)
+"""torch turns this off within the `forward` of an `autograd.Function`."""
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
+_find("torch:Tensor._base")

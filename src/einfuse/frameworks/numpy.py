@@ -1,0 +1,108 @@
+"""Stand-ins for NumPy's arrays and scalars."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from einfuse.caches import budgeted
+from einfuse.execute.frameworks import NUMPY
+from einfuse.memory import ndarray
+from einfuse.memory.devices import CPU
+from einfuse.program.graph import Input
+from einfuse.runtime.internals.numpy import error_state
+from einfuse.tracing.dialect import Dialect, Scope, host_dtype
+from einfuse.tracing.handover import has_stand_ins
+from einfuse.tracing.spelling import Spelling
+from einfuse.tracing.values import Form, StandIn, form_of
+
+_DESCRIBING = frozenset(
+    [np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj]
+)
+
+
+class _NumpyScope(Scope):
+    def mode(self) -> Hashable:
+        return _mode_in(error_state())
+
+
+@lru_cache(maxsize=16)
+def _mode_in(state: object) -> Hashable:
+    """Kernels raise no floating-point errors, so NumPy does the work if it is to."""
+    return None if {"raise", "call", "log"} & set(np.geterr().values()) else True
+
+
+class Numpy(Dialect):
+    prefix, framework, module, scope = "numpy", NUMPY, np, _NumpyScope
+
+    def form(self, array: Any) -> Form | None:
+        return _form(type(array), array.dtype, array.shape, array.strides)
+
+    def array(self, values: np.ndarray[Any, Any], form: Form) -> Any:
+        return values if form.kind is np.ndarray else values[()]
+
+    def address(self, array: Any) -> int | None:
+        return ndarray.routines().address(np.asarray(array))
+
+    def owner(self, array: Any) -> object:
+        while isinstance(array.base, np.ndarray):
+            array = array.base
+        return array
+
+    def is_constant(self, array: Any) -> bool:
+        while isinstance(array, np.ndarray) and not array.flags.writeable:
+            array = array.base
+        return array is None or type(array) is bytes
+
+    def adopt(self, result: Any, form: Form) -> Any:
+        return result if form.shape or form.kind is not np.ndarray else np.array(result)
+
+    def kind_of_ours(self, rank: int, dtype: Any) -> type:
+        return np.ndarray if rank else dtype.numpy.type
+
+    def members(self, kind: type) -> dict[str, Any]:
+        return protocols(self) | {"__array_priority__": 0.0}
+
+
+@budgeted(8192)
+def _form(
+    kind: type, dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]
+) -> Form | None:
+    if (element := host_dtype(dtype)) is None or kind not in (np.ndarray, dtype.type):
+        return None
+    return form_of(DIALECT, kind, Input(element, len(shape)), shape, strides, CPU, False)
+
+
+DIALECT = Numpy()
+
+
+def protocols(dialect: Dialect) -> dict[str, Callable[..., Any]]:
+    """Through these, NumPy's functions come to a stand-in."""
+
+    def array_ufunc(self: StandIn, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        if method == "__call__":
+            return self._recorder.call(DIALECT.spelling(ufunc), args, kwargs)
+        return self._recorder.call(
+            Spelling(f"numpy.{ufunc.__name__}.{method}", getattr(ufunc, method)), args, kwargs
+        )
+
+    def array_function(self: StandIn, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if (
+            function in _DESCRIBING
+            and not kwargs
+            and not has_stand_ins([x for x in args if type(x) in (list, tuple)])
+        ):
+            return self._recorder.describe(function, args, kwargs)
+        if function not in DIALECT.functions and not has_stand_ins((args, kwargs)):
+            # It came by `like=`, or in a container that we do not open, and so would come again.
+            return getattr(function, "__wrapped__", function)(*args, **kwargs)
+        return self._recorder.call(DIALECT.spelling(function), args, kwargs)
+
+    return {
+        "__array_ufunc__": array_ufunc,
+        "__array_function__": array_function,
+        "__array_namespace__": lambda *_, **__: dialect.module,
+    }

@@ -1,0 +1,120 @@
+"""Operations on each element. The primitives are in `program/pointwise.py`, with their spellings."""
+
+from __future__ import annotations
+
+from inspect import Parameter, Signature
+from math import inf
+from typing import Any
+
+from einfuse import dtypes
+from einfuse.errors import DTypeError, NumberError
+from einfuse.ops.table import OPERATIONS, Bound, composite, reader, site
+from einfuse.program.pointwise import PRIMITIVES, Primitive
+from einfuse.program.terms import Term
+
+LARGEST_UNROLLED_POWER = 64
+
+_OPERAND_NAMES = {1: ["x"], 2: ["a", "b"], 3: ["condition", "a", "b"]}
+
+
+def _applied(*terms: Term, name: str) -> Term:
+    return terms[0].graph.pointwise(name, *terms)
+
+
+def _enter(name: str, primitive: Primitive) -> None:
+    own, count, compares = site(_applied, name=name), primitive.operands, primitive.gives == "bool"
+
+    def bind(*operands: Any) -> Bound:
+        if len(operands) != count:
+            raise TypeError(f"{name} takes {count} operands, not {len(operands)}")
+        if compares and int in map(type, operands):
+            operands = tuple(map(_comparable, operands, operands[::-1]))
+        return own, operands
+
+    bind.__name__, bind.__doc__ = name, primitive.summary
+    bind.__signature__ = Signature(  # type: ignore[attr-defined]
+        [Parameter(operand, Parameter.POSITIONAL_ONLY) for operand in _OPERAND_NAMES[count]]
+    )
+    reader(primitive.spelled, takes_out=not primitive.conditions)(bind)
+
+
+def _comparable(number: Any, other: Any) -> Any:
+    """To an array of integers, one that fits in no type is as good as infinite."""
+    is_beyond = type(number) is int and not -(1 << 63) <= number < 1 << 64
+    if is_beyond and "int" in str(getattr(other, "dtype", "")):
+        return inf if number > 0 else -inf
+    return number
+
+
+for _name, _primitive in PRIMITIVES.items():
+    if _primitive.spelled:
+        _enter(_name, _primitive)
+
+
+@reader("greater torch:gt torch:.gt operator:gt lax:gt", takes_out=True)
+def greater(a: Any, b: Any, /) -> Bound:
+    return OPERATIONS["less"].bind(b, a)
+
+
+@reader("greater_equal torch:ge torch:.ge operator:ge lax:ge", takes_out=True)
+def greater_equal(a: Any, b: Any, /) -> Bound:
+    return OPERATIONS["less_equal"].bind(b, a)
+
+
+@reader("pow numpy:power torch:.pow operator:pow lax:pow lax:integer_pow", takes_out=True)
+def power(base: Any, exponent: Any, /) -> Bound:
+    """A whole exponent, or a half, is compiled in."""
+    kind = type(exponent)
+    is_whole = kind is float and exponent.is_integer() and abs(exponent) <= LARGEST_UNROLLED_POWER
+    if is_whole or (kind is int and abs(exponent) < 1 << 63):
+        return site(_whole_power, exponent=int(exponent), as_float=is_whole), (base,)
+    if kind is float and exponent == 0.5:
+        return site(_root), (base,)
+    return site(_power), (base, exponent)
+
+
+def _whole_power(x: Term, exponent: int, as_float: bool) -> Term:
+    g = x.graph
+    x = x.cast(g.common_type([x], numbers=[0.0 if as_float else 0]))
+    if exponent < 0 and not x.dtype.is_inexact:
+        raise DTypeError(f"{x.dtype} cannot be raised to a negative power; cast it to a float type")
+    is_beyond = x.dtype.is_integer and exponent > x.dtype.bounds[1]
+    if is_beyond and not g.promotion.wraps_numbers("whole_power"):
+        raise NumberError(f"the number {exponent} does not fit in {x.dtype}")
+    if exponent == 0:
+        return g.full(1, x.dtype, x.shape)
+    if exponent in (1, 2):
+        return x if exponent == 1 else x * x
+    if x.dtype.is_inexact and abs(exponent) > LARGEST_UNROLLED_POWER:
+        # Each squaring doubles the error. In double precision, the exponent keeps its parity.
+        return x.cast(x.dtype.doubled).power(exponent).cast(x.dtype)
+    return x.whole_power(parameters=(exponent,))
+
+
+def _root(x: Term) -> Term:
+    g = x.graph
+    x = x.astype(g.common_type([x], numbers=[0.5]))
+    if g.promotion.roots_are_powers and x.dtype.kind == "float":
+        x = x.equal(-inf).where(inf, x)
+    return x.sqrt()
+
+
+def _power(base: Term, exponent: Term) -> Term:
+    if not (dtype := base.graph.common_type([base, exponent])).is_inexact:
+        raise DTypeError(f"{dtype} can be raised only to a Python integer; cast it to a float type")
+    return base.power(exponent)
+
+
+@composite("astype .astype torch:.to lax:convert_element_type")
+def astype(x: Term, /, dtype: Any, *, copy: bool = True) -> Term:
+    return x.astype(dtypes.parse(dtype))
+
+
+@composite("numpy:copy numpy:.copy torch:clone torch:.clone")
+def copy(x: Term, /) -> Term:
+    return x
+
+
+@composite("torch:detach torch:.detach ef:.detach lax:stop_gradient", role="view")
+def detach(x: Term, /) -> Term:
+    return x.detach()

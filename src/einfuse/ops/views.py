@@ -1,0 +1,111 @@
+"""Operations that show an array's elements in another arrangement, and writes through those."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from einfuse.errors import ShapeError
+from einfuse.execute.frameworks import shape_of
+from einfuse.ops.table import Bound, composite, reader, site
+from einfuse.program import graph, indexing
+from einfuse.program.graph import Axis, Program, Window
+from einfuse.program.terms import Graph, Term
+
+
+@reader("operator:getitem", role="window")
+def getitem(x: Any, key: Any, /) -> Bound:
+    """Integers, slices, `None` and `...`."""
+    return site(Term.sliced, window=indexing.read_window(key, x.ndim)), (x,)
+
+
+@reader("reshape .reshape lax:reshape", role="view")
+def reshape(x: Any, /, *shape: Any) -> Bound:
+    before = shape_of(x)
+    after = indexing.read_reshape(shape[0] if len(shape) == 1 else shape, before)
+    return site(Term.reshaped, shape=_relative(after, before)), (x,)
+
+
+def _relative(after: Sequence[int], before: Sequence[int]) -> graph.Extents:
+    """A shape with as few numbers as it can have, so that another batch size needs no other Program."""
+    extents: list[int | Axis] = list(after)
+    for ends in (
+        range(min(len(after), len(before))),
+        range(-1, -1 - min(len(after), len(before)), -1),
+    ):
+        for n in ends:
+            if after[n] != before[n] or isinstance(extents[n], Axis):
+                break
+            extents[n] = Axis(0, n % len(before))
+    numbers = [n for n in extents if isinstance(n, int)]
+    if numbers and 0 not in after:
+        extents[extents.index(max(numbers))] = -1
+    return tuple(extents)
+
+
+@composite("numpy:transpose permute_dims torch:permute ef:transpose lax:transpose", role="view")
+def transpose(x: Term, /, axes: Any = None) -> Term:
+    """A new array with the axes in this order; by default, reversed."""
+    return x.permuted(indexing.read_permutation(axes, x.rank))
+
+
+@reader("numpy:.transpose torch:.permute .T", role="view")
+def permute(x: Any, /, *axes: Any) -> Bound:
+    return transpose.bind(x, axes[0] if len(axes) == 1 else axes or None)
+
+
+@composite("swapaxes .swapaxes torch:transpose torch:.transpose", role="view")
+def swapaxes(x: Term, /, axis1: int, axis2: int) -> Term:
+    (one,), (other,) = (indexing.read_axes([axis], x.rank) for axis in (axis1, axis2))
+    return x.permuted([{one: other, other: one}.get(axis, axis) for axis in x.labels])
+
+
+@composite("matrix_transpose .mT", role="view")
+def matrix_transpose(x: Term, /) -> Term:
+    if x.rank < 2:
+        raise ShapeError(f"mT needs two axes, and there are {x.rank}")
+    return x.mT
+
+
+@composite("lax:broadcast_in_dim")
+def broadcast_in_dim(x: Term, /, shape: Sequence[int], broadcast_dimensions: Sequence[int]) -> Term:
+    window = [graph.EVERYTHING if n in broadcast_dimensions else None for n in range(len(shape))]
+    return x.sliced(tuple(window)).fitted(tuple(shape), rigid=True)
+
+
+def put(target: Term, values: Term, window: Window) -> Term:
+    """The target, with the values broadcast into a window of it."""
+    return target.updated(window, _fitted(values, target.sliced(window)))
+
+
+def _fitted(values: Term, like: Term) -> Term:
+    return values.astype(like.dtype).fitted(like.shape, rigid=True)
+
+
+def written_through(views: Sequence[Program], base: graph.Input, values: graph.Input) -> Program:
+    """The new value of an array, once some values are written to a view of a view of it."""
+    g = Graph([base, values])
+    path, (part, new) = [], g.inputs
+    for view in views:
+        for node in view.nodes[1:]:
+            path.append((part, node))
+            part = _viewed(part, node)
+    new = _fitted(new, part)
+    for whole, node in reversed(path):
+        if isinstance(node, graph.Slice):
+            new = whole.updated(node.window, new)
+        elif isinstance(node, graph.Reshape):
+            new = new.reshaped(whole.shape)
+        elif isinstance(node, graph.Contraction):
+            new = new.permuted([node.output.index(axis) for axis in whole.labels])
+    return g.finish([new])
+
+
+def _viewed(x: Term, node: graph.Node) -> Term:
+    if isinstance(node, graph.Slice):
+        return x.sliced(node.window)
+    if isinstance(node, graph.Reshape):
+        return x.reshaped(
+            tuple([x.shape[n.axis] if isinstance(n, Axis) else n for n in node.shape or ()])
+        )
+    return x.permuted(node.output) if isinstance(node, graph.Contraction) else x

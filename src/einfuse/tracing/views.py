@@ -1,0 +1,105 @@
+"""Views of stand-ins. The library takes those of real arrays, so their positions reach no kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+from weakref import ref
+
+import numpy as np
+
+from einfuse.errors import CopyError
+from einfuse.tracing import handover
+from einfuse.tracing.outcomes import Refusal
+from einfuse.tracing.spelling import Spelling
+from einfuse.tracing.values import Link, StandIn, Value, pending
+
+if TYPE_CHECKING:
+    from einfuse.tracing.trace import Trace
+
+LONG_FIRST_AXIS, LONG_AXIS = 64, 512
+"""Past these, an axis is not one that a kernel would hold whole."""
+_WHOLE = slice(None)
+_POSITIONS = frozenset([int, type(None)])
+
+
+def is_basic(key: Any) -> bool:
+    for entry in key if type(key) is tuple else (key,):
+        kind = type(entry)
+        if kind is slice:
+            ends = entry.start, entry.stop, entry.step
+            if not all(
+                [type(end) in _POSITIONS or issubclass(type(end), np.integer) for end in ends]
+            ):
+                return False
+        elif not (kind in _POSITIONS or entry is ... or issubclass(kind, np.integer)):
+            return False
+    return True
+
+
+def show(trace: Trace, spelling: Spelling, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    assert spelling.operation
+    parent, is_window = args[0] if args else None, spelling.operation.role == "window"
+    if (
+        not isinstance(parent, StandIn)
+        or parent._recorder is not trace
+        or (is_window and not is_basic(args[1]))
+    ):
+        raise Refusal(
+            "takes an index that is not basic" if is_window else "is given no stand-in first"
+        )
+    is_mutable = type(parent)._dialect.is_mutable
+    if parent._real is not None and is_mutable:
+        # Our own tensors refuse a reshape that copies, but not within a fused function.
+        with suppress(CopyError):
+            view = handover.run_library(trace, spelling, args, kwargs)
+            if is_window and getattr(parent._real, "requires_grad", False):
+                _read_through_parent(trace, spelling, args, view)
+            return view
+    site, operands = trace.bind(spelling, args, kwargs)
+    view = trace.record(spelling, site, operands, args, kwargs, parent)
+    if not is_mutable and isinstance(view, StandIn) and view._link is None:
+        # A write to it could not reach its parent.
+        view._role = "fixed"
+    return view
+
+
+def tie(trace: Trace, view: StandIn, parent: StandIn) -> None:
+    value = trace.read(view)
+    assert value.form.dialect
+    if value.form.dialect.is_mutable or parent._role == "temporary":
+        view._link, view._role = Link(parent, value.outcome, value.redo), parent._role
+        trace.views.append(ref(view))
+
+
+def _read_through_parent(
+    trace: Trace, spelling: Spelling, args: tuple[Any, ...], view: Any
+) -> None:
+    """So one kernel assembles the gradients of an array's columns, where torch would make a whole one for each."""
+    parent, key = args
+    if (
+        isinstance(view, StandIn)
+        and type(key) is tuple
+        and key
+        and (key[0] is ... or key[0] == _WHOLE)
+    ):
+        with suppress(Refusal):
+            site, operands = trace.bind(spelling, args, {})
+            (outcome,), (source,), _ = trace.resolve(spelling, site, operands, args, {})
+            if (
+                type(source) is Value
+                and not source.operands
+                and source.form.size >= trace.small_work
+            ):
+                view._now = pending(outcome, (source,))
+                view._now.redo = redoer(spelling, args, {})
+                trace.live.append(ref(view))
+
+
+def redoer(spelling: Spelling, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+    """The same call, on other operands."""
+    function, rest = spelling.function, [tuple(x) if type(x) is list else x for x in args[1:]]
+    if type(args[0]) in (list, tuple):
+        return lambda *pieces: function(list(pieces), *rest, **kwargs)
+    return lambda array: function(array, *rest, **kwargs)
