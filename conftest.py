@@ -29,3 +29,14 @@ def reference_counting_alone():
 @pytest.fixture(autouse=True, scope="session")
 def _private_kernel_cache(tmp_path_factory):
     os.environ["EINFUSE_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """Even a small call is traced."""
+    monkeypatch.setenv("EINFUSE_ALWAYS_TRACE", "1")
+
+
+@pytest.fixture(params=["0", "1"], ids=["default", "traced"])
+def both_ways(request, monkeypatch):
+    monkeypatch.setenv("EINFUSE_ALWAYS_TRACE", request.param)

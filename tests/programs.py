@@ -223,7 +223,7 @@ class RandomFunction:
 
     def make_update(self, n, shapes):
         key = self.key(shapes[n])
-        return self.pick(
+        return shapes[n] and self.pick(
             [
                 lambda lib, v: _updated(v[n], key, lib.sin(v[n][key])),
                 lambda lib, v: _updated(v[n], key, 0.5),

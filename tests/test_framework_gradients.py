@@ -157,6 +157,8 @@ def test_what_torch_refuses_is_refused():
 
 COMPILED = """
 import torch
+
+pytestmark = pytest.mark.usefixtures("traced")
 coefficients = ef.sparse([[1.0, 0, 0], [0, 0, 2]])
 @ef.fuse
 def spread(x, rows):

@@ -215,6 +215,8 @@ import numpy as np
 had_gil = sys._is_gil_enabled()
 import einfuse as ef
 
+pytestmark = pytest.mark.usefixtures("traced")
+
 a, start = np.arange(9.0).reshape(3, 3), threading.Barrier(8)
 def gradient():
     x = ef.variable(a)

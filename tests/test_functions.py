@@ -11,6 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import einfuse as ef
 from einfuse.planning.target import TARGETS
 
+pytestmark = pytest.mark.usefixtures("traced")
+
 REFERENCES = {
     name: getattr(np, name) for name in ("exp", "log", "sqrt", "sin", "cos", "tanh", "abs", "conj")
 }

@@ -1,4 +1,4 @@
-"""A fused function does what its body would do unfused, or says why it cannot."""
+"""A fused function does what its body would do unfused."""
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import einfuse as ef
 
+pytestmark = pytest.mark.usefixtures("both_ways")
 VALUES = np.array([[1.0, -2.0, 3.0], [0.5, 4.0, -1.0]])
 
 
@@ -70,37 +71,31 @@ def test_each_framework_has_its_own_no_grad(pause, expected):
 
 
 @pytest.mark.parametrize("make", [np.ones, torch.ones, ef.ones])
-def test_a_captured_array_cannot_be_written(make):
+def test_a_captured_array_can_be_written(make):
     captured = make(2)
 
-    def writes(x):
-        ef.contract("T_i += X_i", captured[:2], x)
+    def body(x):
+        before = x * captured
+        ef.contract("T_i += X_i", captured[:2], before * 2)
+        after = x * captured
+        captured[...] = after + 2
+        return before, after
 
-    def refills(x):
-        y = x * captured
-        captured[...] = 5
-        return y
-
-    with pytest.raises(ef.TracingError, match="only to its arguments"):
-        ef.fuse(writes)(make(2))
-    assert captured.tolist() == [1, 1]
-    with pytest.raises(ef.TracingError, match=r"changed an array|only to its arguments"):
-        ef.fuse(refills)(make(2))
+    assert [x.tolist() for x in (*ef.fuse(body)(make(2)), captured)] == [[1, 1], [3, 3], [5, 5]]
 
 
-def test_a_changed_container_is_refused():
+def test_a_container_can_be_changed():
     @ef.fuse
-    def rebinds(state):
+    def step(state):
+        state["old"] = state["u"]
         state["u"] = state["u"] + 1
+        state["log"].append(state["u"].sum())
+        return state
 
-    @ef.fuse
-    def adds(state):
-        state["u"] += 1
-
-    state = {"u": np.zeros(2)}
-    with pytest.raises(ef.TracingError, match="a list or a dict"):
-        rebinds(state)
-    adds(state)
+    u, log = np.zeros(2), []
+    state = {"u": u, "log": log}
+    assert step(state) is state
+    assert (state["old"] is u, state["log"] is log, type(log[0])) == (True, True, np.float64)
     assert state["u"].tolist() == [1, 1]
 
 
@@ -108,17 +103,6 @@ def test_asarray_shares_a_traced_array():
     x = np.zeros(2)
     ef.fuse(lambda x: ef.asarray(x).fill_(3))(x)
     assert x.tolist() == [3, 3]
-
-
-def test_no_argument_is_written_unless_all_can_be():
-    def body(a, b):
-        a += 1
-        b += 1
-
-    a, b = np.zeros(2), np.lib.stride_tricks.as_strided(np.zeros(1), (2,), (0,))
-    with pytest.raises(ef.ArgumentError, match="share memory"):
-        ef.fuse(body)(a, b)
-    assert not a.any()
 
 
 @pytest.mark.parametrize(
@@ -187,7 +171,25 @@ def test_jax_does_not_wrap_an_index():
         jax.jit(lambda x: ef.gather(x, np.array([2**32 + 1])))(jnp.arange(2.0))
 
 
-def test_a_constant_can_be_made_in_the_body_and_a_variable_cannot():
-    assert ef.fuse(lambda x: x * ef.constant([2.0, 3.0]))(np.ones(2)).tolist() == [2, 3]
-    with pytest.raises(ef.TracingError, match="outside"):
-        ef.fuse(ef.variable)(np.ones(2))
+def test_a_constant_and_a_variable_can_be_made_in_the_body():
+    def body(x):
+        y = ef.variable(x * 2)
+        return ef.grad((y * y * ef.constant([2.0, 3.0])).sum(), y)
+
+    assert ef.fuse(body)(np.ones(2)).tolist() == [8, 12]
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.tensor, jnp.asarray, ef.asarray])
+def test_a_temporary_and_a_tensors_methods_serve_any_library(convert):
+    @ef.fuse
+    def body(x):
+        work = ef.zeros((2, 3), "float32")
+        for row in work:
+            row += x[0].detach().astype("float32")
+        work[1].fill_(7)
+        return work.relayout("ij", "ji"), hasattr(x, "detach")
+
+    for _ in range(2):
+        result, has_detach = body(x := convert(VALUES))
+        assert (type(result), has_detach) == (type(x), hasattr(x, "detach"))
+        assert result.tolist() == [[1, 7], [-2, 7], [3, 7]]

@@ -56,7 +56,6 @@ PAST = {
     "ef.gather(ones, [[0]])": "the limit is 64",
     "ef.contract('A=' + 'B' * 4096, x, x)": "the limit is 4096",
     "ef.contract(' ' * (2**20 + 1), x, x)": "the limit is 1048576",
-    "repeated(10**9)": "more than 20000 operations",
     "ef.inv(np.eye(257))": "256",
     "ef.sparse(np.ones(2**18 + 1))": "262,144",
 }
@@ -84,7 +83,7 @@ for call in {list(PAST)}:
         "ef.einsum(ones, [..., *range(64)], range(63, -1, -1)).shape == ones.shape",
         pytest.param("(chain(4096) == np.eye(2)).all()", marks=slow),
         pytest.param("ef.einsum(','.join('i' * 4096), *[x] * 4096) == 2", marks=slow),
-        pytest.param("(repeated(19_990) == 1).all()", marks=slow),
+        "(repeated(30_000) == 1).all()",
         pytest.param("ef.stack([x] * 5000).sum() == 10_000", marks=slow),
     ],
 )

@@ -10,6 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import einfuse as ef
 from tests.support import numpy_type, threads
 
+pytestmark = pytest.mark.usefixtures("traced")
+
 
 def draw(*shape):
     return np.random.default_rng(len(shape)).standard_normal(shape)

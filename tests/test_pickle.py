@@ -1,6 +1,7 @@
 """Kernels and fused functions can be sent to other processes."""
 
 import pickle
+from pathlib import Path
 
 import cloudpickle
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import einfuse as ef
+from tests import stored
 from tests.support import run_python
 
 scale = 2.0
@@ -76,3 +78,24 @@ def test_a_path_travels_in_place_of_its_optimiser():
     kernel = ef.compile("i,ij,jk->k", *operands, optimize=lambda *_: [(1, 2), (0, 1)])
     assert again(kernel).explain() == kernel.explain()
     assert kernel.explain() != ef.compile("i,ij,jk->k", *operands).explain()
+
+
+def test_what_the_first_release_stored_opens(monkeypatch):
+    loaded = pickle.loads((Path(__file__).parent / "data/0.1.0.pickle").read_bytes())
+    fresh, (x, rows) = stored.samples(), stored.arguments()
+    for name in ("tensor", "bfloat16", "variable"):
+        assert repr(loaded[name]) == repr(fresh[name])
+    assert loaded["functions"] == {name: getattr(ef, name) for name in loaded["functions"]}
+    assert (
+        loaded["module"](x).tolist() == loaded["method"](x).tolist() == fresh["module"](x).tolist()
+    )
+    assert np.array_equal(loaded["sparse"], stored.TURN)
+    assert "stream" in loaded["kernel"].explain()
+    assert np.array_equal(loaded["kernel"](x.T, x), x.T @ x)
+    assert np.array_equal(loaded["fused"](x, rows), stored.operator(x, rows))
+
+    expected = stored.operator(x, rows, power=3)
+    monkeypatch.setattr(stored, "SCALE", 5.0)
+    monkeypatch.setattr(stored, "OFFSET", np.ones(3))
+    for frozen in (again(loaded["frozen"]), loaded["frozen"], again(loaded["frozen"])):
+        assert np.array_equal(frozen(x, rows, power=3), expected)

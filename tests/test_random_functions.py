@@ -4,6 +4,7 @@ import re
 from functools import partial
 
 import jax
+import pytest
 import torch
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
@@ -12,6 +13,8 @@ import einfuse as ef
 from tests.programs import OURS, RandomFunction
 from tests.strategies import machines
 from tests.support import LAYOUTS, cramped, laid_out, planned_for, shaped_like
+
+pytestmark = pytest.mark.usefixtures("traced")
 
 seeds = st.integers(0, 2**32)
 fewer = settings(max_examples=settings().max_examples // 3)

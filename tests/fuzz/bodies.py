@@ -64,7 +64,9 @@ class _World:
             for path, x in walk(item, name)
         }
         self.values = {
-            path: memory(x) for path, x in self.items.items() if isinstance(x, (*ARRAYS, float, int, str))
+            path: memory(x)
+            for path, x in self.items.items()
+            if isinstance(x, (*ARRAYS, float, int, str))
         }
         if any(x.size > MOST_ELEMENTS or x.ndim > 5 for x in self.values.values()):
             raise MemoryError
@@ -79,7 +81,9 @@ class _World:
                 if isinstance(item, np.generic | jax.Array):
                     if path in self.names and not getattr(item, "weak_type", False):
                         moved = (x * factor).astype(x.dtype)
-                        self.names[path] = jax.device_put(moved) if isinstance(item, jax.Array) else moved[()]
+                        self.names[path] = (
+                            jax.device_put(moved) if isinstance(item, jax.Array) else moved[()]
+                        )
                 elif x.flags.writeable:
                     x *= factor
 
@@ -91,9 +95,13 @@ class _Writer:
         is_jax = self.library == "jax"
         self.transform = random.choice(["", "", "jit", "grad"]) if is_jax else ""
         self.always_traces = random.random() < 0.8
-        self.length = random.choice([3, 4, 70, 1400] if not self.always_traces else [3] * 8 + [5, 70])
+        self.length = random.choice(
+            [3, 4, 70, 1400] if not self.always_traces else [3] * 8 + [5, 70]
+        )
         self.length = 1400 if not self.always_traces and random.random() < 0.5 else self.length
-        floats = ["float32"] if is_jax else random.choice([["float64"]] * 2 + [["float32"], DTYPES[1:3]])
+        floats = (
+            ["float32"] if is_jax else random.choice([["float64"]] * 2 + [["float32"], DTYPES[1:3]])
+        )
         self.dtypes = floats * 5 + (["int32", "bool"] if is_jax else DTYPES[3:])
         if self.library == "torch":
             # Integers are promoted to its default type.
@@ -109,24 +117,48 @@ class _Writer:
     def _write_setup(self):
         """Arguments and captured arrays are views of a few blocks of memory, m0 and so on."""
         random, n, blocks = self.random, self.length, {}
-        shapes = [(n, 3), (n, 3), (n, 3), (3, 3), (3,), (n,), (n, 1), (2, n, 3), (3, n), (), (1,), (0, 3)]
+        shapes = [
+            (n, 3),
+            (n, 3),
+            (n, 3),
+            (3, 3),
+            (3,),
+            (n,),
+            (n, 1),
+            (2, n, 3),
+            (3, n),
+            (),
+            (1,),
+            (0, 3),
+        ]
         tracks = self.library in ("torch", "tensor") and random.random() < 0.6
 
         def array():
             if blocks and random.random() < 0.25:
                 name = random.choice(list(blocks))
             else:
-                name, shape = f"m{len(blocks)}", random.choice(shapes[: random.choice([6, len(shapes)])])
+                name, shape = (
+                    f"m{len(blocks)}",
+                    random.choice(shapes[: random.choice([6, len(shapes)])]),
+                )
                 dtype = random.choice(self.dtypes if blocks else self.dtypes[:1])
                 text = f"new({random.randrange(100)}, {shape}, {dtype!r})"
                 if tracks and dtype[0] in "fc" and random.random() < 0.6:
-                    text = f"{text}.requires_grad_()" if self.library == "torch" else f"ef.variable({text})"
+                    text = (
+                        f"{text}.requires_grad_()"
+                        if self.library == "torch"
+                        else f"ef.variable({text})"
+                    )
                 blocks[name] = shape, dtype
                 self.setup.append(f"{name} = {text}")
             shape, dtype = blocks[name]
             views = ["", "", ""] + [" * 1"] * (tracks and dtype[0] in "fc") * 2
-            views += ["[1:, ...]", "[:-1, ...]", "[::2, ...]", "[...]"] * bool(shape and prod(shape))
-            views += ["[::-1, ...]"] * bool(shape and self.library != "torch") + [".mT"] * 3 * (len(shape) > 1)
+            views += ["[1:, ...]", "[:-1, ...]", "[::2, ...]", "[...]"] * bool(
+                shape and prod(shape)
+            )
+            views += ["[::-1, ...]"] * bool(shape and self.library != "torch") + [".mT"] * 3 * (
+                len(shape) > 1
+            )
             return name + random.choice(views)
 
         def add(name, text, *, is_passed):
@@ -150,7 +182,8 @@ class _Writer:
 
     def _restart(self):
         self.worlds = [
-            _World(self.library, ["\n".join(self.setup)], sign * self.epsilon) for sign in (0, 1, -1)
+            _World(self.library, ["\n".join(self.setup)], sign * self.epsilon)
+            for sign in (0, 1, -1)
         ]
         for statement in self.statements:
             self._run(statement)
@@ -168,7 +201,9 @@ class _Writer:
                 if is_coarse or not np.abs(x).max(initial=0) <= LARGEST_VALUE:
                     return False
             for shadow in shadows:
-                if path not in shadow.values or not are_close(x, shadow.values[path], ROUNDINGS * self.epsilon):
+                if path not in shadow.values or not are_close(
+                    x, shadow.values[path], ROUNDINGS * self.epsilon
+                ):
                     return False
         return True
 
@@ -180,9 +215,13 @@ class _Writer:
             for path, x in exact.items.items()
             if path[0] == "v" or path.partition("[")[0].partition(".")[0] in visible
         }
-        proposer.arrays = {path: x for path, x in items.items() if isinstance(x, KINDS[self.library])}
+        proposer.arrays = {
+            path: x for path, x in items.items() if isinstance(x, KINDS[self.library])
+        }
         proposer.containers = {
-            path: x for path, x in items.items() if path in visible and isinstance(x, list | dict | Holder)
+            path: x
+            for path, x in items.items()
+            if path in visible and isinstance(x, list | dict | Holder)
         }
 
     def _add_statement(self):
@@ -227,7 +266,9 @@ class _Writer:
             if len(self.statements) >= wanted or not self._add_statement():
                 break
         names = [name for name in self.worlds[0].names if name[0] == "v" or name in self.arguments]
-        results = [name for name in names if self.random.random() < (0.7 if name[0] == "v" else 0.2)]
+        results = [
+            name for name in names if self.random.random() < (0.7 if name[0] == "v" else 0.2)
+        ]
         statements = *self.statements, f"return {', '.join([*results, 'log'])}"
         return Case(
             self.library,
@@ -273,7 +314,9 @@ def main():
         if monotonic() - start > options.seconds:
             break
         case, compiles = random_case(seed, options.library), seed % options.compile_every == 0
-        counts[case.library, "compiled" if compiles or case.transform == "jit" else "interpreted"] += 1
+        counts[
+            case.library, "compiled" if compiles or case.transform == "jit" else "interpreted"
+        ] += 1
         if report := failure(case, compiles=compiles):
             failures += 1
             print(f"# seed {seed}\n{report}\n", flush=True)

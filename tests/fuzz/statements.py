@@ -73,7 +73,12 @@ _LOOPS = [
 
 @cache
 def _templates(library, *groups):
-    return [text for names, texts in groups if not names or library in names for text in texts.split("; ")]
+    return [
+        text
+        for names, texts in groups
+        if not names or library in names
+        for text in texts.split("; ")
+    ]
 
 
 @cache
@@ -82,7 +87,9 @@ def _spellings(library):
     prefix = {"jax": "numpy", "tensor": "numpy"}.get(library, library)
     found = [(name, entry, MODULES[library]) for name, entry in spellings(prefix)]
     found += [(name, entry, "ef") for name, entry in spellings("ef")]
-    return [(name if name[0] == "." else f"{module}.{name}", entry) for name, entry, module in found]
+    return [
+        (name if name[0] == "." else f"{module}.{name}", entry) for name, entry, module in found
+    ]
 
 
 class Proposer:
@@ -131,7 +138,9 @@ class Proposer:
         return self.array(fits)
 
     def number(self):
-        return self.pick("2", "3", "1", "0", "(-1)", "0.5", "0.77", "1.5", "2.0", "(-0.25)", "True", "300")
+        return self.pick(
+            "2", "3", "1", "0", "(-1)", "0.5", "0.77", "1.5", "2.0", "(-0.25)", "True", "300"
+        )
 
     def operand(self, shape):
         return self.number() if self.chance(0.3) else self.partner(shape)
@@ -142,7 +151,9 @@ class Proposer:
     def key(self, shape):
         def entry(size):
             n = self.random.randrange(size or 1)
-            return self.pick(":", ":", f"{n}", f"{n}", "-1", f"{n}:", f":{n + 1}", "::2", "::-1", "1:", ":-1")
+            return self.pick(
+                ":", ":", f"{n}", f"{n}", "-1", f"{n}:", f":{n + 1}", "::2", "::-1", "1:", ":-1"
+            )
 
         entries = list(map(entry, shape))
         if self.chance(0.4):
@@ -154,7 +165,9 @@ class Proposer:
 
     def reshaping(self, shape):
         last = shape[-1] if shape else 1
-        return str(self.pick((-1,), shape[::-1], shape, (-1, last), (1, *shape), (2, -1), (prod(shape), 1)))
+        return str(
+            self.pick((-1,), shape[::-1], shape, (-1, last), (1, *shape), (2, -1), (prod(shape), 1))
+        )
 
     def dtype(self):
         name = self.pick(*self.dtypes)
@@ -166,7 +179,12 @@ class Proposer:
     def filled(self, template):
         x = self.array()
         shape = tuple(self.arrays[x].shape)
-        parts = {"x": x, "y": self.partner(shape), "key": self.key(shape), "M": MODULES[self.library]}
+        parts = {
+            "x": x,
+            "y": self.partner(shape),
+            "key": self.key(shape),
+            "M": MODULES[self.library],
+        }
         return template.format(
             **parts,
             shape=self.reshaping(shape),
@@ -217,7 +235,9 @@ class Proposer:
                 text = str(self.pick(0, 1, 2))
             else:
                 text = self.operand(shape) if first in found else first
-            by_name |= parameter.kind is Parameter.KEYWORD_ONLY or (is_optional and self.chance(0.5))
+            by_name |= parameter.kind is Parameter.KEYWORD_ONLY or (
+                is_optional and self.chance(0.5)
+            )
             is_torch = self.library == "torch" and self.chance(0.5)
             name = {"axis": "dim", "keepdims": "keepdim"}.get(parameter.name) if is_torch else None
             found.append(f"{name or parameter.name}={text}" if by_name else text)
@@ -226,13 +246,18 @@ class Proposer:
     def subscripts(self, first, *, is_statement):
         operands, letters = [first, *[self.array() for _ in range(self.pick(0, 1, 1, 2))]], {}
         terms = [
-            [letters.setdefault((n, self.pick(0, 0, 1)), chr(97 + len(letters))) for n in self.arrays[x].shape]
+            [
+                letters.setdefault((n, self.pick(0, 0, 1)), chr(97 + len(letters)))
+                for n in self.arrays[x].shape
+            ]
             for x in operands
         ]
         if is_statement:
             left, *right = ["_".join([f"T{n}", *term]) for n, term in enumerate(terms)]
             return [repr(f"{left} {self.pick('=', '+=', '-=')} {' '.join(right)}"), *operands]
-        output = self.random.sample(list(letters.values()), self.random.randint(0, min(len(letters), 3)))
+        output = self.random.sample(
+            list(letters.values()), self.random.randint(0, min(len(letters), 3))
+        )
         return [repr(f"{','.join(map(''.join, terms))}->{''.join(output)}"), *operands]
 
     # Statements
@@ -285,7 +310,14 @@ class Proposer:
         except IndexError:
             shape = ()
         y = self.partner(shape)
-        sources = [self.number(), y, y, self.expression(y), f"{x}[{key}] * 0.5 + {y}", f"{self.array()}[{key}]"]
+        sources = [
+            self.number(),
+            y,
+            y,
+            self.expression(y),
+            f"{x}[{key}] * 0.5 + {y}",
+            f"{self.array()}[{key}]",
+        ]
         return f"{x}[{key}] {self.pick('=', '=', '=', '+=', '*=')} {self.pick(*sources)}"
 
     def other_write(self):
@@ -296,7 +328,13 @@ class Proposer:
         x = self.array()
         x = self.pick(x, self.expression(x), f"({x}, [{self.expression(x)}])")
         if isinstance(self.containers[name], list):
-            forms = ["{0}.append({1})", "{0}[0] = {1}", "{0}.reverse()", "{2} = {0}.pop()", "log.append({0})"]
+            forms = [
+                "{0}.append({1})",
+                "{0}[0] = {1}",
+                "{0}.reverse()",
+                "{2} = {0}.pop()",
+                "log.append({0})",
+            ]
         elif isinstance(self.containers[name], dict):
             forms = ["{0}['p'] = {1}", "{0}['r'] = {1}", "{2} = {0}.pop('q')", "log.append({0})"]
         else:
@@ -311,7 +349,9 @@ class Proposer:
 
     def block(self):
         one, other = (indent(self.statement(1), "    ") for _ in range(2))
-        condition = self.filled(self.pick("{M}.sum({x}) > 0.77", "{x}[{element}] < 0.77", "{M}.max({x} * 2) > 1"))
+        condition = self.filled(
+            self.pick("{M}.sum({x}) > 0.77", "{x}[{element}] < 0.77", "{M}.max({x} * 2) > 1")
+        )
         forms = [f"if {condition}:\n{one}\nelse:\n{other}", guarded(self.statement(1))]
         if module := {"torch": "torch", "tensor": "ef"}.get(self.library):
             forms += [f"with {module}.no_grad():\n{one}"] * 2

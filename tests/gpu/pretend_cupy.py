@@ -56,6 +56,12 @@ class ndarray:
         with pretend.working([self.data.ptr, source.data.ptr]):
             self._on_host()[key] = source._on_host()
 
+    def __mul__(self, number):
+        with pretend.working([self.data.ptr]):
+            return asarray(self._on_host() * number)
+
+    __rmul__ = __mul__
+
     def get(self):
         with pretend.working([self.data.ptr]):
             values = self._on_host().copy()

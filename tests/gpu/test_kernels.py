@@ -18,6 +18,8 @@ from tests.strategies import batches_of_small_problems, contractions, matrix_pro
 from tests.support import LAYOUTS, assert_matches, laid_out, schedules_used, site_for
 from tests.test_random_functions import fewer, gradients, loss, second_gradients, seeds
 
+pytestmark = pytest.mark.usefixtures("traced")
+
 ALIGNED = [layout for layout in LAYOUTS if layout != "unaligned"]
 cases = contractions(layouts=ALIGNED, largest=60_000)
 

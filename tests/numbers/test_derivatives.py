@@ -14,6 +14,8 @@ import torch
 import einfuse as ef
 from einfuse.program.pointwise import PRIMITIVES
 
+pytestmark = pytest.mark.usefixtures("traced")
+
 mp = mpmath.mp.clone()
 mp.prec = 400
 REAL, COMPLEX = [np.float32, np.float64], [np.complex64, np.complex128]

@@ -20,6 +20,8 @@ import torch
 import einfuse as ef
 from tests.support import slow
 
+pytestmark = pytest.mark.usefixtures("traced")
+
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:.*ComplexHalf")
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -155,15 +157,6 @@ def kind(x):
     return next((kind for kind in ("complex", "float") if kind in name), "integer")
 
 
-def is_unsupported(name, a, b, expected):
-    """What einfuse refuses in every library: to order complex numbers, and most powers of integers."""
-    kinds = {kind(a), kind(b)}
-    if name == "pow":
-        is_whole = isinstance(expected, Exception) or kind(expected) == "integer"
-        return kinds == {"integer"} and is_whole and not (type(b) is int and 0 <= b < 2**63)
-    return name in ORDERINGS and "complex" in kinds
-
-
 def is_beyond_a_choice(name, a, b):
     """torch lets some numbers that do not fit into `clamp` and `where`. einfuse refuses them all."""
     number, array = (a, b) if is_number(a) else (b, a)
@@ -176,7 +169,8 @@ def is_beyond_a_choice(name, a, b):
 
 
 def assert_agrees(library, name, a, b, result, expected):
-    if is_unsupported(name, a, b, expected):
+    is_ours = name in ("where", "maximum", "minimum")
+    if is_ours and name != "where" and "complex" in (kind(a), kind(b)):
         assert isinstance(result, ef.EinfuseError), "it is supported now"
     elif library == "torch" and is_beyond_a_choice(name, a, b):
         assert isinstance(result, ef.ArgumentError), "it is accepted now"

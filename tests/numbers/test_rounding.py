@@ -8,6 +8,8 @@ import pytest
 
 import einfuse as ef
 
+pytestmark = pytest.mark.usefixtures("traced")
+
 FULL, HALF = [np.float32, np.float64], [np.float16, ml_dtypes.bfloat16]
 LENGTH = 1003
 """Whole vectors and a remainder."""

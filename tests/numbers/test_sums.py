@@ -105,6 +105,8 @@ SMALL_CALLS = [
 def test_a_call_keeps_its_bits_when_it_leaves_the_generic_kernel(tmp_path):
     code = f"""
 from einfuse.execute import warmup
+
+pytestmark = pytest.mark.usefixtures("traced")
 warmup.RUSH_CALLS, warmup.EXPECTED_CALLS, warmup.COMPILE_CYCLES = 0, 1, 4_000_000
 found = []
 for subscripts, dtype, sizes in {SMALL_CALLS}:

@@ -18,14 +18,14 @@ from einfuse.execute.constants import Sparse
 from einfuse.execute.frameworks import NUMPY, framework_of
 from einfuse.execute.site import active
 from einfuse.tracing import calls
-from einfuse.tracing.dialect import describe
+from einfuse.tracing.dialect import describe, dialect_of
 from einfuse.tracing.freezing import Revise, digest, freeze, ordinary, recorders
 from einfuse.tracing.nesting import is_plain_tuple, rebuilt
 from einfuse.tracing.reach import NUMBERS, Reach
 from einfuse.tracing.rehearsal import Rehearsal, Report
 from einfuse.tracing.script import Mismatch, Script, parts_of
 from einfuse.tracing.trace import Trace
-from einfuse.tracing.values import StandIn
+from einfuse.tracing.values import Form, StandIn
 
 MAX_SCRIPTS, MAX_SHAPES = 16, 256
 
@@ -92,8 +92,7 @@ class _Arguments:
         if not is_array(item):
             return _Identity(item)
         self.arrays.append(array := item if isinstance(item, StandIn) else ordinary(item))
-        form = array._recorder.read(array).form if isinstance(array, StandIn) else describe(array)
-        assert form
+        form = _form_of(array)
         assert form.dialect
         return form.dialect.framework.name, form.input.dtype.name, form.input.weak, len(form.shape)
 
@@ -158,9 +157,9 @@ class Frozen:
         script, arrays = self._find(args, kwargs)
         if active.trace:
             return script.play(*arrays)
-        return calls.run(
-            Trace(script.play, always=True, options=self.options), arrays, {}, _NOTHING
-        )
+        trace = Trace(script.play, always=True)
+        trace.options = self.options
+        return calls.run(trace, arrays, {}, _NOTHING)
 
     def report(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Report:
         script, arrays = self._find(args, kwargs)
@@ -221,7 +220,9 @@ class Frozen:
             Reach([self.body, *parts_of(given.given)]),
             list(map(_example, given.arrays)),
         )
-        reach.arrays = [x for x in reach.arrays if not any(x is own for own in given.arrays)]
+        # Its arguments and what it captured all get stand-ins, whatever other names they have.
+        reach.arrays = []
+        reach.objects = {key: x for key, x in reach.objects.items() if not dialect_of(x)}
         script = self._from_first_release(given, body, examples, reach) or freeze(
             body, examples, reach
         )
@@ -264,8 +265,16 @@ class _Trial(Rehearsal):
 _NOTHING = Reach([])
 
 
+def _form_of(array: Any) -> Form:
+    form: Form | None = (
+        array._recorder.read(array).form if isinstance(array, StandIn) else describe(array)
+    )
+    assert form
+    return form
+
+
 def _shapes(arrays: list[Any]) -> Any:
-    return tuple([tuple(describe(_example(x)).shape) for x in arrays])
+    return tuple([_form_of(x).shape for x in arrays])
 
 
 def _example(array: Any) -> Any:
@@ -302,11 +311,8 @@ def _captures(script: Script) -> set[str]:
 
 
 def _described(given: _Arguments) -> list[Any]:
-    return [
-        (describe(x).input.dtype.name, x.ndim) if is_array(x) else x
-        for x in map(lambda x: ordinary(x) if is_array(x) else x, parts_of(given.given))
-        if is_array(x) or type(x) in NUMBERS
-    ]
+    arrays = [(form.input.dtype.name, len(form.shape)) for form in map(_form_of, given.arrays)]
+    return [*arrays, *[x for x in parts_of(given.given) if type(x) in NUMBERS]]
 
 
 def _words(text: str) -> Counter[str]:

@@ -38,7 +38,7 @@ def public(name: str) -> Callable[..., Any]:
         return site(operands)
 
     bind, is_simple = operation.bind, operation.role != "update" and not operation.instead
-    function.__module__ = "einfuse"
+    function.__module__, function.__qualname__ = "einfuse", name
     return function
 
 

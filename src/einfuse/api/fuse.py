@@ -39,7 +39,7 @@ class Fused:
         update_wrapper(self, body, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
+        if "torch" in sys.modules and is_compiling():
             return call_compiled(self.body, args, kwargs)
         sketch = tuple([x.shape if type(x) is ndarray else _sketch(x) for x in args])
         if kwargs:
@@ -47,7 +47,7 @@ class Fused:
         if sketch in self._too_small or active.trace or self._is_lazy:
             return self.body(*args, **kwargs)
         always = self.strict or os.environ.get("EINFUSE_ALWAYS_TRACE", "0") != "0"
-        trace = Trace(self.body, always=always, strict=self.strict)
+        trace = Trace(self.body, always, self.strict)
         result = calls.run(trace, args, kwargs)
         if not (
             always
@@ -83,8 +83,10 @@ class Fused:
         return report.explain()
 
 
-class FusedMethod(partial):
+class FusedMethod(partial[Any]):
     """A fused function that is bound to an instance."""
+
+    func: Fused
 
     @property
     def body(self) -> Callable[..., Any]:
@@ -97,7 +99,7 @@ class FusedMethod(partial):
         return getattr(self.func, name)
 
 
-def _sketch(item: Any) -> Hashable:
+def _sketch(item: Any) -> Any:
     """Equal for arguments that lead to about as much work."""
     kind = type(item)
     if kind is float or issubclass(kind, generic):

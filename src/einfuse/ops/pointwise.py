@@ -35,7 +35,8 @@ def _enter(name: str, primitive: Primitive) -> None:
     bind.__signature__ = Signature(  # type: ignore[attr-defined]
         [Parameter(operand, Parameter.POSITIONAL_ONLY) for operand in _OPERAND_NAMES[count]]
     )
-    reader(primitive.spelled, takes_out=not primitive.conditions)(bind)
+    direct = None if compares else own
+    reader(primitive.spelled, takes_out=not primitive.conditions, site=direct, arity=count)(bind)
 
 
 def _comparable(number: Any, other: Any) -> Any:

@@ -46,6 +46,9 @@ class Operation:
     """Whether the libraries' `out=` and in-place forms just cast its result and store that."""
     can_fail: bool = False
     """Whether some values make it raise."""
+    site: Site | None = None
+    arity: int = 0
+    """If a call has so many operands and nothing else, `bind` would give that site."""
     instead: Callable[..., Any] | None = None
     """Given a call's arguments, its result if there is a better way than a kernel, or else None."""
 
@@ -120,7 +123,8 @@ def composite(
             return site(formula, autocasts=autocasts, **parameters), args[:count]
 
         plain = site(formula, autocasts=autocasts)
-        return reader(spelled, **traits)(bind)
+        is_direct = "role" not in traits
+        return reader(spelled, site=plain if is_direct else None, arity=count, **traits)(bind)
 
     return enter
 
@@ -131,7 +135,7 @@ def _hashable(parameter: Any) -> Any:
         return parameter
     if active.trace and hasattr(parameter, "__dlpack__"):
         raise TypeError("an array is not a parameter that can be recorded")
-    if hasattr(parameter, "__iter__") and getattr(parameter, "ndim", 1):
+    if hasattr(parameter, "__iter__") and getattr(parameter, "ndim", 1) != 0:
         return tuple(map(_hashable, parameter))
     if hasattr(parameter, "item"):
         return parameter.item()

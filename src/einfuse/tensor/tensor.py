@@ -48,11 +48,15 @@ _ASSIGNMENT = Spelling("an assignment to a captured tensor", operator.setitem, w
 
 
 def _followed[Function: Callable[..., Any]](method: Function) -> Function:
-    """While a function is being frozen, its views of a captured tensor are recorded, as a variable may change."""
+    """While a function is being frozen, its views of a captured variable are recorded, since that may change."""
 
     @wraps(method)
     def call(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if (trace := active.trace) and (stand_in := trace.follow(self)) is not None:
+        if (
+            (trace := active.trace)
+            and self._origin
+            and (stand_in := trace.follow(self)) is not None
+        ):
             return getattr(stand_in, method.__name__)(*args, **kwargs)
         return method(self, *args, **kwargs)
 

@@ -13,8 +13,9 @@ from einfuse.execute.site import active
 from einfuse.tracing.dialect import describe
 from einfuse.tracing.nesting import is_plain_tuple, rebuilt
 from einfuse.tracing.patching import Patcher
-from einfuse.tracing.reach import NUMBERS, Reach
+from einfuse.tracing.reach import NUMBERS, Reach, reach_of
 from einfuse.tracing.trace import Trace
+from einfuse.tracing.values import Form, StandIn
 
 _REMEDY = (
     "Within a fused function, arrays are stand-ins, and this code demands a real one. "
@@ -29,9 +30,9 @@ def run(
     call = _Call(trace, args, kwargs, reach)
     outer, active.trace = active.trace, trace
     try:
-        if modal := [scope for scope in trace.scopes.values() if scope.is_modal]:
+        if trace.modal:
             with ExitStack() as stack:
-                for scope in modal:
+                for scope in trace.modal:
                     stack.enter_context(scope.running())
                 box = [call.start()]
         else:
@@ -56,45 +57,41 @@ class _Call:
     ) -> None:
         self.trace, self.others = trace, [trace.body]
         """With the arguments that the body gets as they are, and whatever those lead to."""
-        for item in (*args, *kwargs.values()):
-            self._sort(item, _DEEPEST)
-        self.reach = reach or Reach(self.others)
-        trace.open(self.reach)
+        self.forms: dict[int, Form] = {}
+        self._sort((*args, *kwargs.values()) if kwargs else args, _DEEPEST)
+        trace.reach = reach or reach_of(self.others)
         self.lifted: dict[int, Any] = {}
         self.copies: list[tuple[Any, Any, list[Any]]] = []
         """Each list or dict that the body gets a copy of, that copy, and what it held at first."""
-        self.args = [self._lift(item, _DEEPEST) for item in args]
+        self.args = [x if type(x) in NUMBERS else self._lift(x, _DEEPEST) for x in args]
         self.kwargs = kwargs and {name: self._lift(item, _DEEPEST) for name, item in kwargs.items()}
 
-    def _sort(self, item: Any, depth: int) -> None:
-        if (kind := type(item)) in NUMBERS or item is None:
-            return
-        if depth and (held := _held_by(item, kind)) is not None:
-            for inner in () if NUMBERS.issuperset(map(type, held)) else held:
-                self._sort(inner, depth - 1 if inner is not item else 0)
-        elif not describe(item):
-            self.others.append(item)
+    def _sort(self, items: Any, depth: int) -> None:
+        for item in items:
+            if (kind := type(item)) in NUMBERS or item is None:
+                continue
+            if form := describe(item):
+                self.forms[id(item)] = form
+            elif not depth or (held := _held_by(item, kind)) is None:
+                self.others.append(item)
+            elif not NUMBERS.issuperset(map(type, held)):
+                self._sort(held, depth - 1)
 
     def _lift(self, item: Any, depth: int) -> Any:
+        trace, key = self.trace, id(item)
+        if key in self.lifted:
+            return self.lifted[key]
         # What the body can reach by another name must still be the very same object.
-        if (kind := type(item)) in NUMBERS or id(item) in self.reach.objects:
-            return item
-        if id(item) not in self.lifted:
-            held = _held_by(item, kind)
-            self.lifted[id(item)] = (
-                self._stand_in(item) if held is None else self._copy(item, held, depth)
-            )
-        return self.lifted[id(item)]
-
-    def _stand_in(self, item: Any) -> Any:
-        if not (form := describe(item)) or not form.dialect or isinstance(item, np.generic):
-            return item
-        self.trace.arguments.append(form)
-        if not self.trace.scope_of(form.dialect).admit(self.reach):
-            return item
-        stand_in = self.trace.wrap(item, form)
-        stand_in._role = None if form.dialect.is_mutable else "fixed"
-        return stand_in
+        lifted, is_alone = item, key not in trace.reach.objects
+        if (form := self.forms.get(key)) and form.dialect and not isinstance(item, np.generic):
+            trace.arguments.append(form)
+            if trace.scope_of(form.dialect).admit(trace.reach) and is_alone:
+                lifted = trace.wrap(item, form)
+                lifted._role = None if form.dialect.is_mutable else "fixed"
+        elif is_alone and (held := _held_by(item, type(item))) is not None:
+            lifted = self._copy(item, held, depth)
+        self.lifted[key] = lifted
+        return lifted
 
     def _copy(self, item: Any, held: Any, depth: int) -> Any:
         """Other threads may be using the container, so the stand-ins go in another."""
@@ -122,15 +119,25 @@ class _Call:
             trace.finish()
         finally:
             trace.close()
-            patcher = Patcher({id(copy): original for original, copy, _ in self.copies})
-            for original, copy, before in self.copies:
-                after = _contents(copy)
-                if len(after) != len(before) or not all(map(is_, after, before)):
-                    _refill(original, copy, list(map(patcher.replaced, _held_by(copy, type(copy)))))
-            box[0] = patcher.replaced(box[0])
-            self.copies = copy = before = after = None  # type: ignore[assignment]
-            if trace.has_stand_ins():
-                patcher.patch(Reach([*self.others, *box, *patcher.originals.values()]))
+            if isinstance(box[0], StandIn) and box[0]._real is not None:
+                box[0] = box[0]._real
+            if self.copies or trace.has_stand_ins():
+                self._patch(box)
+
+    def _patch(self, box: list[Any]) -> None:
+        patcher = Patcher({id(copy): original for original, copy, _ in self.copies})
+        for entry in self.copies:
+            _write_back(patcher, *entry)
+        box[0] = patcher.replaced(box[0])
+        self.copies, entry = [], ()  # type: ignore[assignment]
+        if self.trace.has_stand_ins():
+            patcher.patch(Reach([*self.others, *box, *patcher.originals.values()]))
+
+
+def _write_back(patcher: Patcher, original: Any, copy: Any, before: list[Any]) -> None:
+    after = _contents(copy)
+    if len(after) != len(before) or not all(map(is_, after, before)):
+        _refill(original, copy, list(map(patcher.replaced, _held_by(copy, type(copy)))))
 
 
 def _held_by(item: Any, kind: type) -> Any:

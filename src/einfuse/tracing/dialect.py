@@ -21,7 +21,7 @@ from einfuse.lazy import load
 from einfuse.memory import layouts
 from einfuse.memory.borrow import MAX_KNOWN_TYPES
 from einfuse.ops.table import Operation, spellings
-from einfuse.tracing.spelling import Arguments, Spelling
+from einfuse.tracing.spelling import Spelling
 from einfuse.tracing.standins import stand_in_class
 from einfuse.tracing.values import Form, StandIn, form_of
 
@@ -181,7 +181,7 @@ class Dialect:
         self, name: str, function: Callable[..., Any], *, lends: bool = False
     ) -> Spelling:
         return Spelling(
-            f".{name}", function, self.methods.get(name), lends=lends, translate=self.translate
+            f".{name}", function, self.methods.get(name), lends=lends, keywords=self.keywords
         )
 
     def recording(self, is_on: bool) -> AbstractContextManager[object]:
@@ -204,8 +204,8 @@ class Dialect:
         """Whether nothing can write to its memory."""
         return not self.is_mutable
 
-    translate: Callable[[tuple[Any, ...], dict[str, Any]], Arguments] | None = None
-    """From its functions' arguments to the table's."""
+    keywords: ClassVar[dict[str, str]] = {}
+    """The table's names for its keywords, where those differ."""
 
     @cached_property
     def functions(self) -> dict[Any, Spelling]:
@@ -216,7 +216,7 @@ class Dialect:
             if self.module and name[0] != "." and hasattr(self.module, name.partition(".")[0]):
                 function = attrgetter(name)(self.module)
                 yield Spelling(
-                    f"{self.module.__name__}.{name}", function, operation, translate=self.translate
+                    f"{self.module.__name__}.{name}", function, operation, keywords=self.keywords
                 )
 
     @cached_property

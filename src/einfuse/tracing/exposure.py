@@ -69,7 +69,7 @@ class Exposure:
         if self._is_total or not self._spans:
             return self._is_total
         low, high = span_of(array, form)
-        for (start, stop), owner in self._spans.items():
+        for (start, stop), owner in self._spans.items():  # noqa: SIM110
             if start < high and low < stop and owner() is not None:
                 return True
         return False

@@ -36,7 +36,7 @@ from einfuse.tracing.reach import Reach
 from einfuse.tracing.rehearsal import Rehearsal
 from einfuse.tracing.script import Script, Slot, Step, map_parts, parts_of
 from einfuse.tracing.spelling import Attribute, Method, Spelling
-from einfuse.tracing.values import StandIn, real_of
+from einfuse.tracing.values import Form, StandIn, real_of
 
 _SHAPES = (Attribute("shape"), Method("size"), np.shape)
 _SIZES = ("size", "numel", "nelement", "nbytes", "__len__")
@@ -50,8 +50,8 @@ def freeze(
     body: Callable[..., Any], arrays: Sequence[Any], reach: Reach, revise: Revise | None = None
 ) -> Script:
     """The body takes the arrays."""
-    freezer = _Freezer(body, len(arrays), reach, revise)
-    calls.run(freezer, tuple(arrays), {}, Reach([]))
+    freezer = _Freezer(body, len(arrays), revise)
+    calls.run(freezer, tuple(arrays), {}, reach)
     return freezer.script
 
 
@@ -75,27 +75,22 @@ def temporary(shape: Any, value: Any, dtype: Any, device: Any) -> Any:
 
 
 class _Freezer(Rehearsal):
-    def __init__(
-        self, body: Callable[..., Any], arguments: int, reach: Reach, revise: Revise | None
-    ) -> None:
+    def __init__(self, body: Callable[..., Any], arguments: int, revise: Revise | None) -> None:
         super().__init__(self._watch, None)
         self.wraps_scalars, self.is_busy = True, False
         self.script, self._numbers = Script(arguments), count(arguments)
-        self._body, self._reach, self._revise = body, reach, revise
+        self._body, self._revise = body, revise
         self._slots: dict[int, tuple[ref[StandIn], Slot]] = {}
         self._captured: dict[tuple[int, str], tuple[Any, StandIn]] = {}
         self._spans: list[Span] = []
-        self._recorders, self._fault = recorders(), None
-
-    def open(self, reach: Reach) -> None:
-        super().open(reach)
-        self.reach = self._reach
+        self._recorders = recorders()
+        self._fault: TracingError | None = None
 
     def _watch(self, *given: Any) -> None:
         if not all(isinstance(x, StandIn) for x in given):
             self._refuse("it reaches code that takes no stand-ins")
         # An array that is given twice may be two arrays next time.
-        arrays = [self.wrap(x._real, describe(x._real)) for x in given]
+        arrays = [self.wrap(x._real, _traceable(x._real)) for x in given]
         for n, (stand_in, first) in enumerate(zip(arrays, given, strict=True)):
             stand_in._role = first._role
             self._slots[id(stand_in)] = ref(stand_in), Slot(n)
@@ -219,7 +214,7 @@ class _Freezer(Rehearsal):
             yield step
             changed = tuple([entry for entry in recorders() if entry not in self._recorders])
             self.script.steps.append(
-                Step(function, *written, self._slots_for(step.result, name), changed)
+                Step(function, written[0], written[1], self._slots_for(step.result, name), changed)
             )
         except Exception as error:
             # If the body catches it, then it has branched.
@@ -242,13 +237,14 @@ class _Freezer(Rehearsal):
             return array
         with self.aside():
             array = ordinary(array)
-            assert (form := describe(array)) and form.dialect
+            form = _traceable(array)
+            assert form.dialect
             is_live = bool(getattr(array, "requires_grad", False))
             if (
                 key := (id(leaf), "" if is_live or not form.dialect.is_mutable else digest(array))
             ) not in self._captured:
                 kept = array if is_live else form.dialect.copy(array)
-                stand_in, slot = self.wrap(kept, describe(kept)), Slot(next(self._numbers))
+                stand_in, slot = self.wrap(kept, _traceable(kept)), Slot(next(self._numbers))
                 self._captured[key], self._slots[id(stand_in)] = (
                     (leaf, stand_in),
                     (ref(stand_in), slot),
@@ -296,6 +292,7 @@ class _Freezer(Rehearsal):
         )
 
     def _revised(self, spelling: Spelling, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert self._revise
         self.is_busy = True
         try:
             sizes = map_parts(
@@ -335,6 +332,12 @@ class _Freezer(Rehearsal):
         raise self._fault
 
 
+def _traceable(array: Any) -> Form:
+    form = describe(array)
+    assert form
+    return form
+
+
 def ordinary(array: Any) -> Any:
     """An array as one that can be traced: in memory, of no subclass, and in this machine's byte order."""
     if describe(array):
@@ -352,4 +355,4 @@ def ordinary(array: Any) -> Any:
 def _following_parameters() -> AbstractContextManager[object]:
     return (
         load(_RECORDERS["torch"]).FollowingParameters() if "torch" in sys.modules else nullcontext()
-    )  # type: ignore[no-any-return]
+    )

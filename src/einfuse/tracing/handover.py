@@ -11,7 +11,7 @@ import numpy as np
 from einfuse.tracing.dialect import describe, dialect_of
 from einfuse.tracing.nesting import is_plain_tuple, leaves, map_leaves, rebuilt
 from einfuse.tracing.reach import NUMBERS
-from einfuse.tracing.spelling import Spelling
+from einfuse.tracing.spelling import Arguments, Spelling
 from einfuse.tracing.values import Outcome, StandIn, Value, real_of
 
 if TYPE_CHECKING:
@@ -86,6 +86,16 @@ def spare(trace: Trace, array: Any) -> None:
             trace.scope_of(dialect).spare(array)
 
 
+def unwrapped(
+    args: tuple[Any, ...], kwargs: dict[str, Any], unwrap: Callable[[Any], Any]
+) -> Arguments:
+    given = [
+        x if type(x) in NUMBERS else unwrap(x) if isinstance(x, StandIn) else map_leaves(unwrap, x)
+        for x in args
+    ]
+    return tuple(given), kwargs and map_leaves(unwrap, kwargs)
+
+
 def has_stand_ins(tree: Any) -> bool:
     return any(isinstance(leaf, StandIn) for leaf in leaves(tree))
 
@@ -116,8 +126,7 @@ class _Library:
         self.lets_out = False
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        args = tuple([x if type(x) in NUMBERS else map_leaves(self._unwrap, x) for x in args])
-        kwargs = kwargs and map_leaves(self._unwrap, kwargs)
+        args, kwargs = unwrapped(args, kwargs, self._unwrap)
         with self.trace.aside():
             result = self.trace.ask_library(self.spelling, args, kwargs)
         return result if self.spelling.lends else self._wrap(result)

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from mmap import mmap
+from operator import is_
 from types import BuiltinFunctionType, CodeType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -107,6 +109,25 @@ class Reach:
             self._waiting += [namespace[name] for name in namespace.keys() & names]
         else:
             self._waiting += namespace.values()
+
+
+_simple: WeakKeyDictionary[FunctionType, tuple[list[Any], Reach]] = WeakKeyDictionary()
+"""For a body that reaches nothing but libraries and numbers: what its globals were, and that reach."""
+
+
+def reach_of(roots: Sequence[object]) -> Reach:
+    body = roots[0]
+    if len(roots) > 1 or type(body) is not FunctionType or body.__closure__:
+        return Reach(roots)
+    named = list(map(body.__globals__.get, _names_in(body.__code__)))
+    if (known := _simple.get(body)) and all(map(is_, named, known[0])):
+        return known[1]
+    reach = Reach(roots)
+    others = [x for x in reach.objects.values() if x is not body]
+    if all(type(x) is ModuleType and _is_library(x.__name__) for x in others):
+        reach.objects, reach.namespaces = {id(x): x for x in others}, {}
+        _simple[body] = named, reach
+    return reach
 
 
 @lru_cache(maxsize=1024)

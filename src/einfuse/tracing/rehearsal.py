@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from textwrap import indent
-from typing import Any
+from typing import Any, cast
 
 from einfuse.execute.binding import Options
 from einfuse.execute.inspection import Inspection
 from einfuse.execute.site import Site, site_of
+from einfuse.program.graph import Program
 from einfuse.tracing.dialect import describe
 from einfuse.tracing.frames import line_of_body
 from einfuse.tracing.handover import may_write
@@ -64,11 +65,11 @@ class _Watcher(Runner):
 
     def launch(self, site: Site, operands: tuple[Any, ...]) -> Any:
         # The site may be for another machine.
-        return site_of(site.formula)(operands)
+        return site_of(cast("Program", site.formula))(operands)
 
     def store(self, site: Site, operands: tuple[Any, ...], out: Any) -> None:
         self._look(site, operands)
-        self.trace.store(site_of(site.formula), operands, out)
+        self.trace.store(site_of(cast("Program", site.formula)), operands, out)
 
     def _look(self, site: Site, operands: tuple[Any, ...]) -> None:
         if self.trace.report is not None:
@@ -87,7 +88,11 @@ class Observed(Trace):
         strict: bool = False,
     ) -> None:
         super().__init__(body, always=True, strict=strict)
-        self.runner, self.report, self.is_dry = _Watcher(self, options), report, False
+        self.options, self.report, self.is_dry = options, report, False
+
+    @property
+    def runner(self) -> Runner:
+        return _Watcher(self)
 
     def note(self, reason: str, *, is_for_write: bool = False) -> None:
         super().note(reason, is_for_write=is_for_write)

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 from einfuse import caches
-from einfuse.execute.binding import Options
 from einfuse.execute.site import Site, results_of, site_of
 from einfuse.tracing.tape import Tape, write_out
 from einfuse.tracing.values import Value, cone
@@ -21,8 +20,8 @@ caches.on_clear.append(_compiled_whole.clear)
 
 
 class Runner:
-    def __init__(self, trace: Any, options: Options | None) -> None:
-        self.trace, self.options = trace, options
+    def __init__(self, trace: Any) -> None:
+        self.trace, self.options = trace, trace.options
 
     def compute(self, roots: Sequence[Value], checked: Sequence[Value]) -> None:
         """Settle some values, and run some that can fail. Nothing else that is pending may be in use."""

@@ -19,9 +19,6 @@ class Snapshots:
         """Each with its original, whose identity is in the key."""
         self._bytes = 0
 
-    def clear(self) -> None:
-        self._taken, self._bytes = {}, 0
-
     def shared(self, constant: Any, form: Form) -> Value:
         """One value for all the uses of something that cannot change."""
         if (key := (id(constant), form)) not in self._taken:

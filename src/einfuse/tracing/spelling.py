@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
+from einfuse.execute.site import Site
 from einfuse.ops.table import Operation
 
 type Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -23,8 +24,18 @@ class Spelling:
     """Whether einfuse defines what it does. Otherwise the library is asked."""
     lends: bool = False
     """Whether its result leads to its argument's memory, and must be given out as it is."""
+    keywords: Mapping[str, str] | None = None
+    """The table's names for its keywords, where those differ."""
     translate: Callable[[tuple[Any, ...], dict[str, Any]], Arguments] | None = None
     """From its arguments to the operation's."""
+    site: Site | None = field(init=False)
+    """For a call with nothing but operands, if that needs no reading."""
+
+    def __post_init__(self) -> None:
+        is_direct = self.operation and not self.writes and not self.translate
+        object.__setattr__(
+            self, "site", self.operation.site if self.operation and is_direct else None
+        )
 
 
 @dataclass(frozen=True)

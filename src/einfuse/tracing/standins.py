@@ -10,6 +10,8 @@ from functools import cache, partial
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from einfuse import dtypes
 from einfuse.memory.borrow import borrow, borrowers
 from einfuse.ops.table import OPERATIONS, Operation, spellings
@@ -24,13 +26,14 @@ if TYPE_CHECKING:
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
 _ONE_WAY = "lt le gt ge eq ne neg pos abs invert getitem".split()  # noqa: SIM905
 _ASKING = frozenset(
-    f"__{name}__"
-    for name in "bool int float complex index round trunc floor ceil contains divmod rdivmod reversed repr str format bytes sizeof copy deepcopy delitem dlpack_device".split()  # noqa: SIM905
+    "__bool__ __int__ __float__ __complex__ __index__ __round__ __trunc__ __floor__ __ceil__ "  # noqa: SIM905
+    "__contains__ __divmod__ __rdivmod__ __reversed__ __repr__ __str__ __format__ __bytes__ "
+    "__sizeof__ __copy__ __deepcopy__ __delitem__ __dlpack_device__".split()
 )
 _LENDING = frozenset(
-    f"__{name}__"
-    for name in "array buffer dlpack array_interface array_struct cuda_array_interface arrow_c_array reduce reduce_ex".split()  # noqa: SIM905
-) | {"data_ptr", "ctypes", "unsafe_buffer_pointer"}
+    "__array__ __buffer__ __dlpack__ __array_interface__ __array_struct__ __arrow_c_array__ "  # noqa: SIM905
+    "__cuda_array_interface__ __reduce__ __reduce_ex__ data_ptr ctypes unsafe_buffer_pointer".split()
+)
 _SLOTS = ("_recorder", "_real", "_now", "_link", "_role")
 _OPERATORS = dict(spellings("operator"))
 _NO_KEYWORDS: dict[str, Any] = {}
@@ -58,10 +61,9 @@ def stand_in_class(dialect: Dialect, kind: type) -> type[StandIn]:
         members["__iter__"] = lambda self: map(self.__getitem__, range(len(self)))
     if hasattr(kind, "__setitem__"):
         members["__setitem__"] = lambda self, key, source: self._recorder.assign(self, key, source)
-    is_by_value = kind.__hash__ is not None and not hasattr(kind, "__setitem__")
-    members["__hash__"] = (
-        _method(Spelling("hash", hash)) if is_by_value else kind.__hash__ and object.__hash__
-    )
+    by_identity = None if kind.__hash__ is None else object.__hash__
+    is_by_value = issubclass(kind, np.generic)
+    members["__hash__"] = _method(Spelling("hash", hash)) if is_by_value else by_identity
     made: type[StandIn] = type(base)("StandIn", (StandIn, base), members | dialect.members(kind))
     borrowers[made] = lambda stand_in, copy: borrow(
         stand_in._recorder.call(LEND, (stand_in,), {}), copy

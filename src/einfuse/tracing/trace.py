@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property, partial
 from threading import RLock
 from typing import Any
 from weakref import ref
@@ -16,7 +16,7 @@ from einfuse import caches
 from einfuse.errors import EinfuseError, TracingError
 from einfuse.execute import constants
 from einfuse.execute.binding import Options
-from einfuse.execute.frameworks import NUMPY, as_readable
+from einfuse.execute.frameworks import as_readable
 from einfuse.execute.site import Site, active
 from einfuse.memory.devices import CPU, parse_device
 from einfuse.ops.creation import full
@@ -25,19 +25,35 @@ from einfuse.tracing import handover, repeats, views, writes
 from einfuse.tracing.dialect import Dialect, Scope, constant_form, describe
 from einfuse.tracing.exposure import Exposure
 from einfuse.tracing.frames import is_within_try, line_of_body
-from einfuse.tracing.outcomes import Question, Refusal, tracked, work_out
+from einfuse.tracing.outcomes import Question, Refusal, leader_of, tracked, work_out
 from einfuse.tracing.reach import Reach
 from einfuse.tracing.runner import Runner
 from einfuse.tracing.snapshots import Snapshots
 from einfuse.tracing.spelling import Spelling
 from einfuse.tracing.tape import kind_of
-from einfuse.tracing.values import Captured, Form, Outcome, StandIn, Value, cone, known, pending
+from einfuse.tracing.values import (
+    SERIAL_NUMBERS,
+    Captured,
+    Form,
+    Outcome,
+    StandIn,
+    Value,
+    cone,
+    known,
+    pending,
+    real_of,
+)
 
 SMALL_WORK = 4096
 """Below so many elements or multiply-adds, a library does an operation sooner than it can be recorded."""
 MOST_PENDING = 512
 """Operations. A loop is flushed at the end of the pass in which it reaches about so many."""
 _KEY_BYTES = 400
+_CAPTURED = (
+    "reads a large array that the body could change; "
+    "as an argument that has no other name there, it would fuse"
+)
+_new = object.__new__
 
 _outcomes: dict[tuple[Any, ...], tuple[Outcome, ...] | str] = {}
 """For a spelling, a site, a mode and some forms; or why there are none."""
@@ -49,41 +65,51 @@ _NUMBER_FORMS = {
 
 
 class Trace:
+    # Defaults here cost nothing to a call that never changes them.
+    is_closed = has_recorded = has_saved = wraps_scalars = False
+    mode: Callable[[], Hashable] = bool
+    modal: Sequence[Scope] = ()
+    """Those of its scopes that have contexts."""
+    options: Options | None = None
+    reach: Reach
+    _error: BaseException | None = None
+    _room = _tidy_at = MOST_PENDING
+    _is_ending_pass = False
+
     def __init__(
-        self,
-        body: Callable[..., Any],
-        *,
-        always: bool = False,
-        strict: bool = False,
-        options: Options | None = None,
+        self, body: Callable[..., Any], always: bool = False, strict: bool = False
     ) -> None:
         """Unless `always`, a small operation is left to the library. If `strict`, a flush raises."""
-        self.body, self.strict = body, strict
+        self.body, self.strict, self.lock = body, strict, RLock()
         self.small_work = 0 if always or strict else SMALL_WORK
-        self.runner = Runner(self, options)
-        self.lock, self.wraps_scalars = RLock(), False
         self.arguments: list[Form] = []
         self.live: list[ref[StandIn]] = []
         """The stand-ins that are pending or have been read, since the last flush."""
         self.views: list[ref[StandIn]] = []
         """Those that have links."""
         self.settled: list[ref[StandIn]] = []
-        """All the rest."""
+        """Those that have been real."""
         self.fallible: list[Value] = []
         self.spent: set[int] = set()
         """The serial numbers of values that a write has computed and left pending."""
-        self.snapshots = Snapshots()
+        self.snapshots: Snapshots | None = None
         self.scopes: dict[Dialect, Scope] = {}
-        self.mode: Callable[[], Hashable] = bool
-        self.is_closed = self.has_recorded = self.has_saved = False
-        self._error: BaseException | None = None
-        self._room, self._is_ending_pass, self._tidy_at = MOST_PENDING, False, MOST_PENDING
 
-    def open(self, reach: Reach) -> None:
-        self.reach, self.exposure = reach, Exposure(reach)
+    @cached_property
+    def exposure(self) -> Exposure:
+        return Exposure(self.reach)
+
+    @property
+    def runner(self) -> Runner:
+        return Runner(self)
+
+    def copies(self) -> Snapshots:
+        self.snapshots = self.snapshots or Snapshots()
+        return self.snapshots
 
     def finish(self) -> None:
-        self.flush(None)
+        if self.live or self.fallible or self._error:
+            self.flush(None)
 
     def close(self) -> None:
         """From now on its stand-ins act as their arrays."""
@@ -96,11 +122,14 @@ class Trace:
                     self._compute(self._roots([stand_in]), [stand_in])
             self._error = None
         elif not self.live:
-            self.runner.trace, self.scopes, self.mode = None, {}, bool
+            self.scopes, self.modal, self.mode = {}, (), bool
         self.body = self.reach = self.exposure = None  # type: ignore[assignment]
 
     def has_stand_ins(self) -> bool:
-        return any([weak() is not None for weak in self.settled])
+        for weak in self.settled:  # noqa: SIM110
+            if weak() is not None:
+                return True
+        return False
 
     @property
     def has_failed(self) -> bool:
@@ -113,11 +142,8 @@ class Trace:
         if (operation := spelling.operation) and not self.is_closed:
             try:
                 with self.lock:
-                    if operation.role == "value" and not (
-                        kwargs or spelling.writes or spelling.translate
-                    ):
-                        site, operands = _bind(operation, args, kwargs)
-                        return self.record(spelling, site, operands, args, kwargs)
+                    if (site := spelling.site) and len(args) == operation.arity and not kwargs:
+                        return self.record(spelling, site, args, args, kwargs)
                     return self._put_off(spelling, operation, args, kwargs)
             except Refusal as refusal:
                 reason = str(refusal)
@@ -148,17 +174,16 @@ class Trace:
 
     def create(self, shape: Any, value: Any, dtype: Any, device: Any) -> Any:
         """A temporary, which belongs to the arguments' library. None if it is for another device."""
-        forms = self.arguments or [describe(np.empty(0))]
-        if all(form.dialect.framework is NUMPY for form in forms):
-            forms += [form for form in map(describe, self.reach.arrays) if form and form.is_tracked]
-        like = max(
-            forms,
-            key=lambda form: (form.dialect.framework.rank, form.device != CPU and bool(form.shape)),
-        )
+        forms = self.arguments or _forms([np.empty(0)])
+        if all(form.kind is np.ndarray for form in forms):
+            forms = forms + [form for form in _forms(self.reach.arrays) if form.is_tracked]
+        dialect = leader_of(forms)
+        own = [form for form in forms if form.dialect is dialect]
+        like = max(own, key=lambda form: form.device not in ("", CPU) and bool(form.shape))
         if device is not None and parse_device(device) != (like.device or CPU):
             return None
         with self.aside():
-            model = like.dialect.array(np.zeros(()), replace(like, is_tracked=False))
+            model = dialect.array(np.zeros(()), replace(like, is_tracked=False))
         with self.lock:
             is_small, self.small_work, self.has_recorded = self.small_work, 0, True
             try:
@@ -168,7 +193,7 @@ class Trace:
                 return None
             finally:
                 self.small_work = is_small
-        if isinstance(made, StandIn) and not like.dialect.is_mutable:
+        if isinstance(made, StandIn) and not dialect.is_mutable:
             made._role = "temporary"
         return made
 
@@ -178,7 +203,9 @@ class Trace:
     def write_by_library(
         self, spelling: Spelling, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        handover.run_library(self, spelling, args, kwargs)
+        args, kwargs = handover.unwrapped(args, kwargs, real_of)
+        with self.aside():
+            spelling.function(*args, **kwargs)
 
     def shell(self, stand_in: StandIn) -> Any:
         """Its array, or one like it with no values."""
@@ -199,9 +226,14 @@ class Trace:
             return views.show(self, spelling, args, kwargs)
         if operation.role == "join" and not (args and type(args[0]) in (list, tuple)):
             raise Refusal("was not given a list")
-        options = dict(kwargs)
-        out = options.pop("out", None) if operation.takes_out else None
-        site, operands = self.bind(spelling, args, options)
+        out = None
+        if "out" in kwargs and operation.takes_out:
+            site, operands = self.bind(
+                spelling, args, {k: v for k, v in kwargs.items() if k != "out"}
+            )
+            out = kwargs["out"]
+        else:
+            site, operands = self.bind(spelling, args, kwargs)
         if spelling.writes or operation.role == "update":
             out = operands[0]
         if out is None:
@@ -213,6 +245,8 @@ class Trace:
         self, spelling: Spelling, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Site, tuple[Any, ...]]:
         assert spelling.operation
+        if kwargs and (names := spelling.keywords):
+            kwargs = {names.get(name, name): value for name, value in kwargs.items()}
         if spelling.translate:
             args, kwargs = spelling.translate(args, kwargs)
         return _bind(spelling.operation, args, kwargs)
@@ -248,9 +282,7 @@ class Trace:
         else:
             result = tuple([self.put_off(each, tuple(values)) for each in outcomes])
         if is_urgent:
-            self.flush(
-                f"{spelling.name} reads a large array that the body could change; as an argument, with no other name, it would fuse"
-            )
+            self.flush(f"{spelling.name} {_CAPTURED}")
         elif self._room <= 0:
             self.check_room()
         return result
@@ -297,7 +329,7 @@ class Trace:
         for n, value in enumerate(values):
             if type(value) is Captured:
                 with self.aside():
-                    snapshot = self.snapshots.take(value, outcome.work, self.mode())
+                    snapshot = self.copies().take(value, outcome.work, self.mode())
                 values[n], is_urgent = snapshot or value, is_urgent or not snapshot
             elif value.form.dialect is None and constants.may_not_fit(operands[n]):
                 assert outcome.form.dialect
@@ -312,8 +344,13 @@ class Trace:
 
     def put_off(self, outcome: Outcome, operands: tuple[Value, ...]) -> StandIn:
         form = outcome.form
-        value, stand_in = Value(form, operands), form.allocate()
-        value.outcome = outcome
+        value, stand_in = _new(Value), form.allocate()
+        value.form, value.operands, value.outcome, value.serial = (
+            form,
+            operands,
+            outcome,
+            next(SERIAL_NUMBERS),
+        )
         stand_in._recorder, stand_in._now = self, value
         stand_in._real = stand_in._link = stand_in._role = None
         self.live.append(ref(stand_in))
@@ -362,7 +399,7 @@ class Trace:
 
     def _read_constant(self, operand: Any) -> Value:
         if isinstance(operand, constants.Sparse):
-            return self.snapshots.shared(
+            return self.copies().shared(
                 operand, constant_form(type(operand), operand.input, operand.shape)
             )
         try:
@@ -380,12 +417,14 @@ class Trace:
             self.scope_of(dialect)
         if isinstance(array, np.generic):
             return known(form, np.asarray(array))
-        is_safe = (is_private and not self.exposure.includes(array, form)) or dialect.is_constant(
-            array
-        )
+        is_safe = (is_private and not self.is_exposed(array, form)) or dialect.is_constant(array)
         if is_safe and not is_private:
-            return self.snapshots.shared(array, form)
+            return self.copies().shared(array, form)
         return known(form, array, Value if is_safe else Captured)
+
+    def is_exposed(self, array: Any, form: Form) -> bool:
+        is_clear = self.reach.is_whole and not self.reach.arrays and "exposure" not in vars(self)
+        return not is_clear and self.exposure.includes(array, form)
 
     def _read_own(self, stand_in: StandIn) -> Value:
         stale = []
@@ -412,8 +451,11 @@ class Trace:
     def scope_of(self, dialect: Dialect) -> Scope:
         if (scope := self.scopes.get(dialect)) is None:
             scope = self.scopes[dialect] = dialect.scope(self)
-            modes = [each.mode for each in self.scopes.values()]
-            self.mode = modes[0] if len(modes) == 1 else lambda: _all_of(modes)
+            is_first = len(self.scopes) == 1
+            self.mode = (
+                scope.mode if is_first else partial(_all_of, [x.mode for x in self.scopes.values()])
+            )
+            self.modal = [*self.modal, scope] if scope.is_modal else self.modal
         return scope
 
     # Flushing
@@ -441,7 +483,7 @@ class Trace:
                 weak for weak in self.views if (x := weak()) is not None and x._link
             ]
             self.spent.clear()
-            self.snapshots.clear()
+            self.snapshots = None
 
     def _roots(self, alive: Sequence[StandIn]) -> dict[Value, None]:
         roots: dict[Value, None] = {}
@@ -493,31 +535,41 @@ class Trace:
             self._is_ending_pass = False
             self.flush("the run of operations is long")
 
-    @contextmanager
-    def aside(self, *, flushing: bool = False) -> Iterator[None]:
+    def aside(self, *, flushing: bool = False) -> _Aside:
         """In this, calls are made and not recorded."""
-        outer, active.trace = active.trace, None
-        try:
-            if modal := [scope for scope in self.scopes.values() if scope.is_modal]:
-                with ExitStack() as stack:
-                    for scope in modal:
-                        stack.enter_context(scope.flushing() if flushing else scope.aside())
-                    yield
-            else:
-                yield
-        finally:
-            active.trace = outer
+        return _Aside(self.modal and [x.flushing() if flushing else x.aside() for x in self.modal])
 
     def note(self, reason: str, *, is_for_write: bool = False) -> None:
         """Told why work is not all in one kernel."""
         if self.strict and not is_for_write and not self.is_closed:
             raise TracingError(f"{line_of_body()}: {reason}, and strict=True allows no flush")
 
-    def origin(self) -> tuple[Hashable, Hashable] | None:
+    def origin(self) -> tuple[Any, Hashable] | None:
         """The body and the shapes of its arguments, by which to notice integers that keep changing."""
         body = getattr(self.body, "func", self.body)
         shapes = frozenset([form.shape for form in self.arguments])
-        return None if self.strict else (getattr(body, "__code__", type(body)), shapes)
+        return None if self.strict else (getattr(body, "__code__", None) or type(body), shapes)
+
+
+class _Aside:
+    __slots__ = ("_contexts", "_outer")
+
+    def __init__(self, contexts: Any) -> None:
+        self._contexts = contexts
+
+    def __enter__(self) -> None:
+        self._outer, active.trace = active.trace, None
+        for context in self._contexts:
+            context.__enter__()
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        for context in self._contexts[::-1]:
+            context.__exit__(None, None, None)
+        active.trace = self._outer
+
+
+def _forms(arrays: Sequence[Any]) -> list[Form]:
+    return [form for form in map(describe, arrays) if form]
 
 
 def _bind(

@@ -101,7 +101,8 @@ class Outcome:
     """Whether the library would refuse it, and a fused function allows it."""
 
 
-_serial_numbers = count()
+SERIAL_NUMBERS = count()
+_new = object.__new__
 
 
 class Value:
@@ -109,13 +110,14 @@ class Value:
 
     __slots__ = ("array", "form", "operands", "outcome", "redo", "serial")
 
+    form: Form
+    operands: tuple[Value, ...]
     array: Any
     outcome: Outcome
+    serial: int
+    """Its place in the program."""
     redo: Callable[..., Any]
     """Has the library make a view or a join from real operands. For a put, it gives the part to write."""
-
-    def __init__(self, form: Form, operands: tuple[Value, ...] = ()) -> None:
-        self.form, self.operands, self.serial = form, operands, next(_serial_numbers)
 
     def settle(self, array: Any) -> None:
         self.array, self.operands = array, ()
@@ -128,14 +130,15 @@ class Captured(Value):
 
 
 def known(form: Form, array: Any, kind: type[Value] = Value) -> Value:
-    value = kind(form)
-    value.array = array
+    value = _new(kind)
+    value.form, value.operands, value.array = form, (), array
     return value
 
 
 def pending(outcome: Outcome, operands: tuple[Value, ...]) -> Value:
-    value = Value(outcome.form, operands)
-    value.outcome = outcome
+    value = _new(Value)
+    value.form, value.operands, value.outcome = outcome.form, operands, outcome
+    value.serial = next(SERIAL_NUMBERS)
     return value
 
 

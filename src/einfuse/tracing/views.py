@@ -9,11 +9,13 @@ from weakref import ref
 
 import numpy as np
 
-from einfuse.errors import CopyError
+from einfuse.caches import budgeted
+from einfuse.errors import CopyError, EinfuseError
+from einfuse.execute.site import Site
 from einfuse.tracing import handover
 from einfuse.tracing.outcomes import Refusal
 from einfuse.tracing.spelling import Spelling
-from einfuse.tracing.values import Link, StandIn, Value, pending
+from einfuse.tracing.values import Form, Link, StandIn, Value, pending
 
 if TYPE_CHECKING:
     from einfuse.tracing.trace import Trace
@@ -50,25 +52,49 @@ def show(trace: Trace, spelling: Spelling, args: tuple[Any, ...], kwargs: dict[s
             "takes an index that is not basic" if is_window else "is given no stand-in first"
         )
     is_mutable = type(parent)._dialect.is_mutable
-    if parent._real is not None and is_mutable:
+    if (array := parent._real) is not None and is_mutable:
+        if is_window and type(array) is np.ndarray and not trace.wraps_scalars:
+            part = array[args[1]]
+            return (
+                trace.wrap(part, parent._dialect.form(part)) if type(part) is np.ndarray else part
+            )
         # Our own tensors refuse a reshape that copies, but not within a fused function.
         with suppress(CopyError):
             view = handover.run_library(trace, spelling, args, kwargs)
             if is_window and getattr(parent._real, "requires_grad", False):
                 _read_through_parent(trace, spelling, args, view)
             return view
-    site, operands = trace.bind(spelling, args, kwargs)
-    view = trace.record(spelling, site, operands, args, kwargs, parent)
+    site = None if kwargs else _site(spelling, trace.read(parent).form, args[1:], is_window)
+    view = trace.record(
+        spelling, site or trace.bind(spelling, args, kwargs)[0], (parent,), args, kwargs, parent
+    )
     if not is_mutable and isinstance(view, StandIn) and view._link is None:
         # A write to it could not reach its parent.
         view._role = "fixed"
     return view
 
 
+def _site(
+    spelling: Spelling, form: Form, parameters: tuple[Any, ...], is_window: bool
+) -> Site | None:
+    """Remembered, where the parameters are plain enough to be a key."""
+    if spelling.translate or not (is_window or _POSITIONS.issuperset(map(type, parameters))):
+        return None
+    return _remembered(spelling, form, parameters)
+
+
+@budgeted(4096)
+def _remembered(spelling: Spelling, form: Form, parameters: tuple[Any, ...]) -> Site | None:
+    assert spelling.operation
+    with suppress(EinfuseError, TypeError):
+        return spelling.operation.bind(form.blank, *parameters)[0]
+    return None
+
+
 def tie(trace: Trace, view: StandIn, parent: StandIn) -> None:
-    value = trace.read(view)
-    assert value.form.dialect
-    if value.form.dialect.is_mutable or parent._role == "temporary":
+    value = view._now
+    assert value
+    if view._dialect.is_mutable or parent._role == "temporary":
         view._link, view._role = Link(parent, value.outcome, value.redo), parent._role
         trace.views.append(ref(view))
 
@@ -77,7 +103,7 @@ def _read_through_parent(
     trace: Trace, spelling: Spelling, args: tuple[Any, ...], view: Any
 ) -> None:
     """So one kernel assembles the gradients of an array's columns, where torch would make a whole one for each."""
-    parent, key = args
+    key = args[1]
     if (
         isinstance(view, StandIn)
         and type(key) is tuple
@@ -99,7 +125,9 @@ def _read_through_parent(
 
 def redoer(spelling: Spelling, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
     """The same call, on other operands."""
-    function, rest = spelling.function, [tuple(x) if type(x) is list else x for x in args[1:]]
+    function, rest = spelling.function, args[1:]
+    if list in map(type, rest):
+        rest = tuple([tuple(x) if type(x) is list else x for x in rest])
     if type(args[0]) in (list, tuple):
         return lambda *pieces: function(list(pieces), *rest, **kwargs)
     return lambda array: function(array, *rest, **kwargs)

@@ -172,7 +172,7 @@ def _assign_real(trace: Trace, part: Any, source: StandIn) -> None:
         raise Refusal
     # Afterwards the source can be found where it was stored, and need not be computed again.
     moves = source._link is None and source._role is None and value.form.input == form.input
-    moves = moves and value.form.dialect is form.dialect and not trace.exposure.includes(part, form)
+    moves = moves and value.form.dialect is form.dialect and not trace.is_exposed(part, form)
     if _clear_the_way(trace, part, form, [value], but=source if moves else None):
         raise Refusal
     _store(trace, value, part)

@@ -32,7 +32,7 @@ _CHECKED_BY_TYPE = ("preferred_element_type", "weak_type", "precision")
 """Parameters that change a result only if they change its type, which is compared."""
 
 
-class _Interceptor(internals.Trace):  # type: ignore[misc,name-defined]
+class _Interceptor(internals.Trace):  # type: ignore[misc]
     """JAX's current trace while a body runs. It passes on all that involves no stand-in."""
 
     def __init__(self, parent: Any) -> None:
@@ -255,7 +255,7 @@ class Jax(Dialect):
         )
 
         def allocate() -> Any:
-            stand_in = kind.__new__(kind)
+            stand_in: Any = kind.__new__(kind)
             stand_in.aval = described
             return stand_in
 

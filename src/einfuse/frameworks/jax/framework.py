@@ -180,6 +180,8 @@ def _lent(array: Any) -> Any:
 
 def _for_tracing(value: Any) -> Any:
     _refuse_wrapping(value)
+    if isinstance(value, np.ndarray) and value.size > 1 and not any(value.strides):
+        return jnp.broadcast_to(value.flat[0], value.shape)
     return jnp.asarray(value)
 
 
@@ -234,6 +236,10 @@ def _once_moved(operands: Sequence[Any], places: list[str]) -> list[str]:
 def _run_through_xla(program: Program, operands: Sequence[Any], places: Sequence[str]) -> Any:
     """XLA owns the streams and the allocator, so on a GPU even an eager call goes through it."""
     shapes = [layouts.dense(dtypes.BOOL, np.shape(x)) for x in operands]
+    shapes = [
+        own._replace(strides=getattr(x, "strides", own.strides))
+        for own, x in zip(shapes, operands, strict=True)
+    ]
     if common_device(program, places, shapes) != CPU:
         # A number that is committed to the host could not follow the rest.
         operands = [

@@ -6,7 +6,7 @@ They are real subclasses with no memory, because torch's C code takes whatever p
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from types import GetSetDescriptorType
 from typing import Any
@@ -28,16 +28,16 @@ from einfuse.tracing.dialect import Dialect, Scope
 from einfuse.tracing.handover import lent
 from einfuse.tracing.nesting import leaves, map_leaves
 from einfuse.tracing.reach import Reach
-from einfuse.tracing.spelling import Arguments, Attribute, Method, Spelling
+from einfuse.tracing.spelling import Attribute, Method, Spelling
 from einfuse.tracing.standins import stand_in_class
 from einfuse.tracing.values import Form, StandIn, form_of
 
 _KEYWORDS = {"dim": "axis", "dims": "axes", "keepdim": "keepdims", "dim0": "axis1", "dim1": "axis2"}
 _BYPASSING = frozenset(
-    "apply checkpoint checkpoint_sequential func vmap cond compile jit ops as_tensor asarray functional_call "  # noqa: SIM905
-    "jacobian hessian jvp vjp make_dual".split()
+    "checkpoint checkpoint_sequential func vmap cond compile jit ops as_tensor "  # noqa: SIM905
+    "functional_call jacobian hessian jvp vjp make_dual".split()
 )
-"""Names in a body that lead past `__torch_function__`, where a stand-in would lose its gradient."""
+"""Names in torch that lead past `__torch_function__`, where a stand-in would lose its gradient."""
 _BYPASSING_MODULES = (
     "torch._functorch",
     "torch.utils.checkpoint",
@@ -68,8 +68,8 @@ class _TorchScope(Scope):
 
     def __post_init__(self) -> None:
         self._transforms, self._is_followed = _transforms(), _is_followed()
+        self._was_inferring = torch.is_inference_mode_enabled()
         self._has_tangents = internals.has_tangents()
-        self._default = torch.get_default_dtype()
         self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
         self._nodes: list[tuple[ref[Any], set[int]]] = []
         """Of the graph, each with the storages that it has saved."""
@@ -78,14 +78,7 @@ class _TorchScope(Scope):
         is_recording = torch.is_grad_enabled()
         if not is_recording:
             self.check_not_bypassed()
-        is_usual = (
-            _transforms() == self._transforms
-            and not internals.is_autocasting()
-            and self._is_on_its_stream()
-        )
-        if not is_usual or (
-            self._is_followed and not is_recording and internals.is_in_forward_mode()
-        ):
+        if not self._is_as_at_first() or (not is_recording and internals.is_in_forward_mode()):
             return None
         return is_recording, torch.get_default_dtype()
 
@@ -108,36 +101,39 @@ class _TorchScope(Scope):
         reach = self.trace.reach
         if not (torch.is_grad_enabled() or self._is_followed):
             return True
-        homes = [str(getattr(x, "__module__", "")) for x in reach.objects.values() if callable(x)]
-        return (
-            reach.is_whole
-            and reach.names.isdisjoint(_BYPASSING)
-            and not any([home.startswith(_BYPASSING_MODULES) for home in homes])
-            and not any(
-                [
-                    isinstance(x, type) and issubclass(x, torch.autograd.Function)
-                    for x in reach.objects.values()
-                ]
-            )
-        )
+        found = reach.objects.values()
+        named = reach.names & _BYPASSING if id(torch) in reach.objects else ()
+        culprits = [*named, *[getattr(x, "__name__", "a function") for x in found if _bypasses(x)]]
+        if culprits or not reach.is_whole:
+            culprit = min(culprits, default="too many objects")
+            self.trace.note(f"torch's tensors get no stand-ins, since the body can reach {culprit}")
+        return reach.is_whole and not culprits
 
     def may_wrap(self) -> bool:
         return self._is_admitted and _transforms() == self._transforms
 
-    @contextmanager
-    def flushing(self) -> Iterator[None]:
-        if (
-            torch.is_grad_enabled()
-            and _transforms() == self._transforms
+    def flushing(self) -> AbstractContextManager[object]:
+        return (
+            nullcontext()
+            if torch.is_grad_enabled() and self._is_as_at_first()
+            else self._restored()
+        )
+
+    def _is_as_at_first(self) -> bool:
+        return (
+            _transforms() == self._transforms
             and not internals.is_autocasting()
             and self._is_on_its_stream()
-        ):
-            yield
-            return
-        *_, was_inferring = self._transforms  # type: ignore[misc]
+        )
+
+    @contextmanager
+    def _restored(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(was_inferring))
-            if not self._is_on_its_stream():
+            stack.enter_context(torch.inference_mode(self._was_inferring))
+            for place in ("cpu", "cuda"):
+                if torch.is_autocast_enabled(place):
+                    stack.enter_context(torch.autocast(place, enabled=False))
+            if self._stream is not None and not self._is_on_its_stream():
                 stack.callback(torch.cuda.current_stream().wait_stream, self._stream)
                 stack.enter_context(torch.cuda.stream(self._stream))
             yield
@@ -161,6 +157,12 @@ class _TorchScope(Scope):
                     graph.spare(node)
 
 
+def _bypasses(item: object) -> bool:
+    if isinstance(item, type) and issubclass(item, torch.autograd.Function):
+        return True
+    return callable(item) and str(getattr(item, "__module__", "")).startswith(_BYPASSING_MODULES)
+
+
 def _bypassed() -> TracingError:
     return TracingError(
         "a stand-in was given to a part of torch that would lose its gradient, such as an "
@@ -170,7 +172,7 @@ def _bypassed() -> TracingError:
 
 class Torch(Dialect):
     prefix, framework, module, scope = "torch", FRAMEWORK, torch, _TorchScope
-    allows_overlap = False
+    allows_overlap, keywords = False, _KEYWORDS
     atoms = torch.dtype, torch.device, torch.layout, torch.Size, torch.autograd.graph.Node
     described = frozenset(
         "shape ndim size dim ndimension numel nelement dtype itemsize element_size nbytes device layout __len__ "  # noqa: SIM905
@@ -253,7 +255,7 @@ class Torch(Dialect):
     ) -> Spelling:
         writes = name.endswith("_") and name[:-1] in self.methods
         operation = self.methods.get(name[:-1] if writes else name)
-        return Spelling(f".{name}", function, operation, writes, lends=lends, translate=_translate)
+        return Spelling(f".{name}", function, operation, writes, lends=lends, keywords=_KEYWORDS)
 
     def spelling(self, function: Any, name: str = "") -> Spelling:
         return self.functions.get(function) or _other_spelling(function)
@@ -290,12 +292,7 @@ class Torch(Dialect):
         )
 
 
-def _translate(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    return args, kwargs and {_KEYWORDS.get(name, name): value for name, value in kwargs.items()}
-
-
 DIALECT = Torch()
-DIALECT.translate = _translate
 
 
 @budgeted(8192)
@@ -324,7 +321,7 @@ def _other_spelling(function: Any) -> Spelling:
     name = getattr(function, "__name__", str(function))
     if name == "__get__" and isinstance(function.__self__, GetSetDescriptorType):
         return DIALECT.method_spelling(name := function.__self__.__name__, Attribute(name))
-    if getattr(torch.Tensor, name, None) is function:
+    if function == getattr(torch.Tensor, name, name):
         return DIALECT.method_spelling(name, function)
     return Spelling(f"torch.{name}", function)
 
