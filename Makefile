@@ -41,6 +41,7 @@ fuzz: .venv/fuzz.installed
 	$(BIN)/python -m pytest -q -n auto -p tests.fuzz.differential --seed $(SEED) --cases $(CASES) \
 		tests/test_random.py tests/test_random_functions.py tests/test_generic.py \
 		tests/test_resources.py tests/gpu/test_kernels.py
+	$(BIN)/python -m tests.fuzz.bodies --seed $(SEED) --cases $(CASES)
 
 bench: .venv/dev.installed
 	$(BENCH) benchmarks.$(or $(SUITE),einsum) $(ARGS)

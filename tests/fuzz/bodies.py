@@ -8,6 +8,7 @@ shadows stay close, so rounding can flip no comparison or branch, and its effect
 """
 
 import argparse
+import re
 import sys
 from collections import Counter
 from contextlib import nullcontext
@@ -51,7 +52,7 @@ class _World:
 
     def __init__(self, library, lines, nudge):
         self.names, self.nudge, self._offsets = namespace(library), nudge, count(0, 37)
-        self._given = {*self.names, "__builtins__", "xp", "i"}
+        self._given = {*self.names, "__builtins__", "xp", "i", "row"}
         for line in lines:
             self.run(line)
 
@@ -64,7 +65,9 @@ class _World:
             for path, x in walk(item, name)
         }
         self.values = {
-            path: memory(x) for path, x in self.items.items() if isinstance(x, (*ARRAYS, float, int, str))
+            path: memory(x)
+            for path, x in self.items.items()
+            if isinstance(x, (*ARRAYS, float, int, str))
         }
         if any(x.size > MOST_ELEMENTS or x.ndim > 5 for x in self.values.values()):
             raise MemoryError
@@ -79,7 +82,9 @@ class _World:
                 if isinstance(item, np.generic | jax.Array):
                     if path in self.names and not getattr(item, "weak_type", False):
                         moved = (x * factor).astype(x.dtype)
-                        self.names[path] = jax.device_put(moved) if isinstance(item, jax.Array) else moved[()]
+                        self.names[path] = (
+                            jax.device_put(moved) if isinstance(item, jax.Array) else moved[()]
+                        )
                 elif x.flags.writeable:
                     x *= factor
 
@@ -91,9 +96,13 @@ class _Writer:
         is_jax = self.library == "jax"
         self.transform = random.choice(["", "", "jit", "grad"]) if is_jax else ""
         self.always_traces = random.random() < 0.8
-        self.length = random.choice([3, 4, 70, 1400] if not self.always_traces else [3] * 8 + [5, 70])
+        self.length = random.choice(
+            [3, 4, 70, 1400] if not self.always_traces else [3] * 8 + [5, 70]
+        )
         self.length = 1400 if not self.always_traces and random.random() < 0.5 else self.length
-        floats = ["float32"] if is_jax else random.choice([["float64"]] * 2 + [["float32"], DTYPES[1:3]])
+        floats = (
+            ["float32"] if is_jax else random.choice([["float64"]] * 2 + [["float32"], DTYPES[1:3]])
+        )
         self.dtypes = floats * 5 + (["int32", "bool"] if is_jax else DTYPES[3:])
         if self.library == "torch":
             # Integers are promoted to its default type.
@@ -109,24 +118,48 @@ class _Writer:
     def _write_setup(self):
         """Arguments and captured arrays are views of a few blocks of memory, m0 and so on."""
         random, n, blocks = self.random, self.length, {}
-        shapes = [(n, 3), (n, 3), (n, 3), (3, 3), (3,), (n,), (n, 1), (2, n, 3), (3, n), (), (1,), (0, 3)]
+        shapes = [
+            (n, 3),
+            (n, 3),
+            (n, 3),
+            (3, 3),
+            (3,),
+            (n,),
+            (n, 1),
+            (2, n, 3),
+            (3, n),
+            (),
+            (1,),
+            (0, 3),
+        ]
         tracks = self.library in ("torch", "tensor") and random.random() < 0.6
 
         def array():
             if blocks and random.random() < 0.25:
                 name = random.choice(list(blocks))
             else:
-                name, shape = f"m{len(blocks)}", random.choice(shapes[: random.choice([6, len(shapes)])])
+                name, shape = (
+                    f"m{len(blocks)}",
+                    random.choice(shapes[: random.choice([6, len(shapes)])]),
+                )
                 dtype = random.choice(self.dtypes if blocks else self.dtypes[:1])
                 text = f"new({random.randrange(100)}, {shape}, {dtype!r})"
                 if tracks and dtype[0] in "fc" and random.random() < 0.6:
-                    text = f"{text}.requires_grad_()" if self.library == "torch" else f"ef.variable({text})"
+                    text = (
+                        f"{text}.requires_grad_()"
+                        if self.library == "torch"
+                        else f"ef.variable({text})"
+                    )
                 blocks[name] = shape, dtype
                 self.setup.append(f"{name} = {text}")
             shape, dtype = blocks[name]
             views = ["", "", ""] + [" * 1"] * (tracks and dtype[0] in "fc") * 2
-            views += ["[1:, ...]", "[:-1, ...]", "[::2, ...]", "[...]"] * bool(shape and prod(shape))
-            views += ["[::-1, ...]"] * bool(shape and self.library != "torch") + [".mT"] * 3 * (len(shape) > 1)
+            views += ["[1:, ...]", "[:-1, ...]", "[::2, ...]", "[...]"] * bool(
+                shape and prod(shape)
+            )
+            views += ["[::-1, ...]"] * bool(shape and self.library != "torch") + [".mT"] * 3 * (
+                len(shape) > 1
+            )
             return name + random.choice(views)
 
         def add(name, text, *, is_passed):
@@ -150,7 +183,8 @@ class _Writer:
 
     def _restart(self):
         self.worlds = [
-            _World(self.library, ["\n".join(self.setup)], sign * self.epsilon) for sign in (0, 1, -1)
+            _World(self.library, ["\n".join(self.setup)], sign * self.epsilon)
+            for sign in (0, 1, -1)
         ]
         for statement in self.statements:
             self._run(statement)
@@ -168,7 +202,9 @@ class _Writer:
                 if is_coarse or not np.abs(x).max(initial=0) <= LARGEST_VALUE:
                     return False
             for shadow in shadows:
-                if path not in shadow.values or not are_close(x, shadow.values[path], ROUNDINGS * self.epsilon):
+                if path not in shadow.values or not are_close(
+                    x, shadow.values[path], ROUNDINGS * self.epsilon
+                ):
                     return False
         return True
 
@@ -180,9 +216,13 @@ class _Writer:
             for path, x in exact.items.items()
             if path[0] == "v" or path.partition("[")[0].partition(".")[0] in visible
         }
-        proposer.arrays = {path: x for path, x in items.items() if isinstance(x, KINDS[self.library])}
+        proposer.arrays = {
+            path: x for path, x in items.items() if isinstance(x, KINDS[self.library])
+        }
         proposer.containers = {
-            path: x for path, x in items.items() if path in visible and isinstance(x, list | dict | Holder)
+            path: x
+            for path, x in items.items()
+            if path in visible and isinstance(x, list | dict | Holder)
         }
 
     def _add_statement(self):
@@ -191,14 +231,15 @@ class _Writer:
         if not self.proposer.arrays:
             return False
         statement = self.proposer.statement()
+        self._logged = len(self.worlds[0].names["log"])
         before = _fingerprint(self.worlds[0])
         try:
-            is_good = self._run(statement) and not self._met_an_extension()
+            is_good = self._run(statement) and not ("try:" in statement and self._has_just_caught())
         except (AttributeError, NameError, SyntaxError, MemoryError, ef.CopyError):
             is_good = False
-        except Exception:
+        except Exception as error:
             is_good = False
-            if self.random.random() < 0.15 and not self._is_extension(statement):
+            if self.random.random() < 0.15 and not self._is_extension(statement, error):
                 if self.random.random() < 0.25:
                     self.statements.append(statement)
                     return False
@@ -213,21 +254,29 @@ class _Writer:
             self._restart()
         return True
 
-    def _met_an_extension(self):
-        """Whether the body has caught the error of something that only a fused function allows."""
-        log = self.worlds[0].names["log"]
-        return any(x in ("AttributeError", "NameError", "CopyError") for x in log if type(x) is str)
+    def _has_just_caught(self):
+        """An error that was caught unseen may be one that a fused function is allowed to avoid."""
+        return len(self.worlds[0].names["log"]) > self._logged
 
-    def _is_extension(self, statement):
-        return self.library == "torch" and ".transpose(" in statement
+    def _is_extension(self, statement, error):
+        """Whether it is one of the things that only a fused function allows."""
+        if self.library == "jax" and re.search("immutable|cannot be written", str(error)):
+            target = re.match(r"(a\d|c0)\[", statement)
+            return not target or any(re.search(rf"{target[1]} \S+= ", x) for x in self.statements)
+        if self.library == "torch" and ".transpose(" in statement:
+            return True
+        # torch refuses these for what an in-place change might do to a gradient.
+        return "is a view and" in str(error) and "modified inplace" in str(error)
 
     def case(self):
-        wanted = len(self.statements) + self.random.choice([2, 3, 5, 8, 12])
+        wanted = len(self.statements) + self.random.choice([2, 3, 5, 8, 12, 16])
         for _ in range(4 * wanted):
             if len(self.statements) >= wanted or not self._add_statement():
                 break
         names = [name for name in self.worlds[0].names if name[0] == "v" or name in self.arguments]
-        results = [name for name in names if self.random.random() < (0.7 if name[0] == "v" else 0.2)]
+        results = [
+            name for name in names if self.random.random() < (0.7 if name[0] == "v" else 0.2)
+        ]
         statements = *self.statements, f"return {', '.join([*results, 'log'])}"
         return Case(
             self.library,
@@ -273,7 +322,9 @@ def main():
         if monotonic() - start > options.seconds:
             break
         case, compiles = random_case(seed, options.library), seed % options.compile_every == 0
-        counts[case.library, "compiled" if compiles or case.transform == "jit" else "interpreted"] += 1
+        counts[
+            case.library, "compiled" if compiles or case.transform == "jit" else "interpreted"
+        ] += 1
         if report := failure(case, compiles=compiles):
             failures += 1
             print(f"# seed {seed}\n{report}\n", flush=True)

@@ -1,6 +1,8 @@
 """Runs a function's source text plain and fused, and says how the two runs differ."""
 
+import copy
 import os
+import pickle
 import warnings
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -58,7 +60,12 @@ def new(library, seed, shape, dtype):
 
 def namespace(library):
     names = {"np": np, "torch": torch, "jax": jax, "jnp": jnp, "ef": ef, "Holder": Holder}
-    return names | {"new": partial(new, library), "__name__": "case"}
+    return names | {
+        "new": partial(new, library),
+        "copy": copy,
+        "pickle": pickle,
+        "__name__": "case",
+    }
 
 
 def memory(array):
@@ -80,7 +87,9 @@ def walk(item, path, seen=()):
     elif isinstance(item, dict):
         inner = [(f"{path}[{key!r}]", x) for key, x in item.items()]
     else:
-        inner = [(f"{path}.{key}", x) for key, x in vars(item).items()] if type(item) is Holder else []
+        inner = (
+            [(f"{path}.{key}", x) for key, x in vars(item).items()] if type(item) is Holder else []
+        )
     for name, x in inner:
         yield from walk(x, name, (*seen, id(item)))
 
@@ -100,7 +109,9 @@ class Case:
 
     @property
     def definition(self):
-        return f"def body({', '.join(self.arguments)}):\n" + indent("\n".join(self.statements), "    ")
+        return f"def body({', '.join(self.arguments)}):\n" + indent(
+            "\n".join(self.statements), "    "
+        )
 
     def __str__(self):
         settings = [self.library, self.transform, "EINFUSE_ALWAYS_TRACE=1" * self.always_traces]
@@ -166,7 +177,7 @@ class _Run:
         if type(self.error) is not type(fused.error):
             yield f"exception of the call: {self.error!r} plain, {fused.error!r} fused"
         if list(self.items) != list(fused.items):
-            yield f"structure of the containers: {list(self.items)} plain, {list(fused.items)} fused"
+            yield f"structure of the containers: {self.items.keys() ^ fused.items.keys()} in one"
         for path, x in self.items.items():
             yield from self._compare(path, x, fused.items[path], ROUNDINGS)
         ours, theirs = self.relations, fused.relations
@@ -197,13 +208,18 @@ class _Run:
         things = {
             path: x
             for path, x in self.items.items()
-            if isinstance(x, (list, dict, Holder, *ARRAYS)) and not isinstance(x, np.generic | jax.Array)
+            if isinstance(x, (list, dict, Holder, *ARRAYS))
+            and not isinstance(x, np.generic | jax.Array)
         }
         first, found = {}, set()
         for path, x in things.items():
             if first.setdefault(id(x), path) != path:
                 found.add(f"identity of {first[id(x)]} and {path}")
-        views = {path: memory(things[path]) for path in first.values() if isinstance(things[path], ARRAYS)}
+        views = {
+            path: memory(things[path])
+            for path in first.values()
+            if isinstance(things[path], ARRAYS)
+        }
         for (one, x), (other, y) in combinations(views.items(), 2):
             if np.shares_memory(x, y):
                 found.add(f"sharing of {one} and {other}")
@@ -211,7 +227,9 @@ class _Run:
 
     def _losses(self):
         """One array alone shows which variables it does not depend on."""
-        tracked = [path for path, x in self.items.items() if _is_tracked(x) and path not in self.variables]
+        tracked = [
+            path for path, x in self.items.items() if _is_tracked(x) and path not in self.variables
+        ]
         return [tracked[:1], tracked][: len(tracked)] if self.variables else []
 
     def _compare_gradients(self, fused, paths):
@@ -232,7 +250,9 @@ class _Run:
         arrays, variables = [self.items[path] for path in paths], list(self.variables.values())
         seeds = [new(self.case.library, n, x.shape, memory(x).dtype) for n, x in enumerate(arrays)]
         if self.case.library == "torch":
-            return torch.autograd.grad(arrays, variables, seeds, retain_graph=True, allow_unused=True)
+            return torch.autograd.grad(
+                arrays, variables, seeds, retain_graph=True, allow_unused=True
+            )
         for variable in variables:
             variable.grad = None
         for x, seed in zip(arrays, seeds, strict=True):

@@ -29,16 +29,20 @@ _VIEWS = {
     "numpy torch standard": "{M}.broadcast_to({x}, (2, *{x}.shape)); {M}.moveaxis({x}, 0, -1)",
     "numpy": "np.asarray({x}); {x}.view(); {x}.astype({x}.dtype, copy=False); np.einsum('...->...', {x})",
     "torch": "{x}.view({shape}); {x}.contiguous(); {x}.unsqueeze(0); {x}.to({x}.dtype); {x}.data; {x}.t()",
-    "torch tensor": "{x}.detach(); {x}.detach()",
+    "torch tensor": "{x}.detach(); {x}.detach(); {x}.detach()[{key}]; ({x} * 2).detach()",
 }
 _UNKNOWN = {
-    "": "{x}[{x} > 0.77]; {x}[{indices}]; {x}[[0, -1]]; list({x})[-1]; sum({x}); {x} // 0.37; {x} % 2",
+    "": "{x}[{x} > 0.77]; {x}[{indices}]; {x}[[0, -1]]; list({x})[-1]; sum({x}); {x} // 0.37; {x} % 2; "
+    "copy.copy({x}); {x}[{indices}[0]:]",
+    "numpy jax tensor": "{x} * np.arange({x}.shape[-1], dtype='float32'); np.ones({x}.shape, 'float32') - {x}; "
+    "copy.deepcopy({x}); pickle.loads(pickle.dumps({x}))",
     "numpy torch jax standard": "{M}.flip({x}, **{{'dims' if '{M}' == 'torch' else 'axis': (0,)}}); "
     "{M}.zeros_like({x}); {M}.roll({x}, 1); {M}.atan({x}); {M}.clip({x}, 0.4, 1.1); {M}.std({x}); "
     "{M}.ones({x}.shape, dtype={x}.dtype); {M}.linalg.cholesky({x}); {M}.tril({x})",
     "numpy torch jax": "{x}.cumsum(0); {x}.min(); {M}.outer({x}, {y}); {x}.prod(0); {x}.tolist()",
     "numpy": "np.add.reduce({x}); np.array({x}); np.sort({x}); np.split({x}, [1]); np.fft.fft({x}).real",
-    "torch": "{x}.add({y}, alpha=2); {x}.unbind(); {x}.sort().values; {x}.float(); {x}.relu()",
+    "torch": "{x}.add({y}, alpha=2); {x}.unbind(); {x}.sort().values; {x}.float(); {x}.relu(); "
+    "({x}.detach() * 2).requires_grad_(); torch.autograd.grad(({x} * {y}).sum(), {y}, retain_graph=True)[0]",
     "jax": "{x}.at[{key}].set(0.5); {x}.at[{key}].add(1); jax.nn.relu({x}); jax.jit(jnp.sin)({x}); "
     "jax.lax.stop_gradient({x}); jax.vmap(jnp.cos)({x}); jax.nn.sigmoid({x})",
     "tensor": "np.sort({x}); {x}.tolist(); {x}.reshape({shape}, copy=True); ef.asarray({x})",
@@ -46,7 +50,8 @@ _UNKNOWN = {
 _QUESTIONS = {
     "": "tuple({x}.shape); {x}.ndim; str({x}.dtype); len({x}); float({x}[{element}]); {x} is {y}; "
     "bool({x}[{element}] > 0.77); hasattr({x}, 'detach'); isinstance({x}, np.ndarray)",
-    "numpy": "np.shares_memory({x}, {y}); {x}.flags.c_contiguous; np.isscalar({x}); {x}.item()",
+    "numpy": "np.shares_memory({x}, {y}); {x}.flags.c_contiguous; np.isscalar({x}); {x}.item(); "
+    "{x}.flags.writeable",
     "torch": "{x}.is_contiguous(); {x}.is_leaf; {x}.grad_fn is None; {x}.item()",
     "torch tensor": "{x}.requires_grad",
 }
@@ -55,12 +60,15 @@ _WRITES = {
     "{x}[1:] += {x}[:-1]; {x}[...] = {x}.T * 2; {x}[0], {x}[-1] = {x}[-1], {x}[0]",
     "numpy torch": "{x}[{indices}] += 1; {x}[{x} > 0.77] *= 2; {M}.cumsum({x} * 1, 0, out={x})",
     "numpy": "{x}.fill({number}); {x}.sort(); np.copyto({x}, {y}); np.add.at({x}, {indices}, 1); "
-    "{x}.flat[0] = 2; np.asarray({x})[...] = {y}; np.add({x}, 1, out={x}, where={x} > 0.77)",
+    "{x}.flat[0] = 2; np.asarray({x})[...] = {y}; np.add({x}, 1, out={x}, where={x} > 0.77); "
+    "{x}.flags.writeable = False; {x}.real = {y}; {x}.resize({x}.size, refcheck=False)",
     "torch": "{x}.zero_(); {x}.clamp_(0.4, 1.1); {x}.add_({y}, alpha=2); {x}.data.mul_(2); "
-    "{x}.detach().numpy()[...] = 2; {x}.masked_fill_({x} > 0.77, 1); {x}.unsqueeze_(0); {x}.t_()",
+    "{x}.detach().numpy()[...] = 2; {x}.masked_fill_({x} > 0.77, 1); {x}.unsqueeze_(0); {x}.t_(); "
+    "{x}.requires_grad_(); {x}.register_hook(lambda g: g if g is None else g * 2); {x}.detach_()",
     "torch tensor": "{x}.copy_({y}); {x}.fill_({number}); {x}.detach()[...] = {y}",
 }
 _LOOPS = [
+    "for row in {x}[:4]:\n    row *= 0.5",
     "{new} = {x}\nfor i in range({passes}):\n    {new} = {M}.tanh({new} * 0.5 + {y})",
     "{new} = {x} * 1\nfor i in range({passes}):\n    {new}[i % {x}.shape[0], ...] = {x}[-1, ...] * (i % 3)",
     "{new} = {x}[0, ...] * 0\nfor i in range({passes}):\n    {new} += {x}[i % {x}.shape[0], ...] / 8",
@@ -73,7 +81,12 @@ _LOOPS = [
 
 @cache
 def _templates(library, *groups):
-    return [text for names, texts in groups if not names or library in names for text in texts.split("; ")]
+    return [
+        text
+        for names, texts in groups
+        if not names or library in names
+        for text in texts.split("; ")
+    ]
 
 
 @cache
@@ -82,7 +95,9 @@ def _spellings(library):
     prefix = {"jax": "numpy", "tensor": "numpy"}.get(library, library)
     found = [(name, entry, MODULES[library]) for name, entry in spellings(prefix)]
     found += [(name, entry, "ef") for name, entry in spellings("ef")]
-    return [(name if name[0] == "." else f"{module}.{name}", entry) for name, entry, module in found]
+    return [
+        (name if name[0] == "." else f"{module}.{name}", entry) for name, entry, module in found
+    ]
 
 
 class Proposer:
@@ -90,8 +105,6 @@ class Proposer:
         self.random, self.library, self.dtypes = random, library, dtypes
         self.arrays, self.containers, self.captured = {}, {}, set()
         """What the body has now, by the expression for each; and the globals, which it cannot rebind."""
-
-    def statement(self, depth=0):
         kinds = {
             self.from_table: 9,
             self.arithmetic: 8,
@@ -103,9 +116,17 @@ class Proposer:
             self.question: 1,
             self.store: 2,
             self.forget: 1,
-            self.loop: 0.6 * (not depth),
-            self.block: 2.5 * (not depth),
+            self.loop: 0.6,
+            self.block: 2.5,
         }
+        # Each function has its own mix, so that some go a long way with no flush.
+        self._kinds = {
+            kind: usual * self.pick(0.02, 0.02, 1, 1, 3) for kind, usual in kinds.items()
+        }
+        self._own_weight = self.pick(2, 4, 20)
+
+    def statement(self, depth=0):
+        kinds = self._kinds | dict.fromkeys([self.loop, self.block] * depth, 0)
         return self.random.choices(list(kinds), list(kinds.values()))[0]()
 
     # Parts
@@ -119,7 +140,9 @@ class Proposer:
     def array(self, fits=lambda _: True):
         """Mostly one of the body's own, which is likely to be pending."""
         found = [path for path, x in self.arrays.items() if fits(x)] or list(self.arrays)
-        return self.random.choices(found, [4 if path[0] == "v" else 1 for path in found])[0]
+        return self.random.choices(
+            found, [self._own_weight if path[0] == "v" else 1 for path in found]
+        )[0]
 
     def partner(self, shape):
         """An array that broadcasts to a shape, if there is one."""
@@ -131,7 +154,14 @@ class Proposer:
         return self.array(fits)
 
     def number(self):
-        return self.pick("2", "3", "1", "0", "(-1)", "0.5", "0.77", "1.5", "2.0", "(-0.25)", "True", "300")
+        if self.chance(0.06):
+            scalars = ["np.float64(0.5)", "np.float32(2)", "np.int64(2)"] * (
+                self.library == "numpy"
+            )
+            return self.pick("1j", "(2**40)", "(2**70)", "(-0.0)", "(-2)", "[1, 2, 1]", *scalars)
+        return self.pick(
+            "2", "3", "1", "0", "(-1)", "0.5", "0.77", "1.5", "2.0", "(-0.25)", "True", "300"
+        )
 
     def operand(self, shape):
         return self.number() if self.chance(0.3) else self.partner(shape)
@@ -142,7 +172,9 @@ class Proposer:
     def key(self, shape):
         def entry(size):
             n = self.random.randrange(size or 1)
-            return self.pick(":", ":", f"{n}", f"{n}", "-1", f"{n}:", f":{n + 1}", "::2", "::-1", "1:", ":-1")
+            return self.pick(
+                ":", ":", f"{n}", f"{n}", "-1", f"{n}:", f":{n + 1}", "::2", "::-1", "1:", ":-1"
+            )
 
         entries = list(map(entry, shape))
         if self.chance(0.4):
@@ -154,7 +186,9 @@ class Proposer:
 
     def reshaping(self, shape):
         last = shape[-1] if shape else 1
-        return str(self.pick((-1,), shape[::-1], shape, (-1, last), (1, *shape), (2, -1), (prod(shape), 1)))
+        return str(
+            self.pick((-1,), shape[::-1], shape, (-1, last), (1, *shape), (2, -1), (prod(shape), 1))
+        )
 
     def dtype(self):
         name = self.pick(*self.dtypes)
@@ -166,7 +200,12 @@ class Proposer:
     def filled(self, template):
         x = self.array()
         shape = tuple(self.arrays[x].shape)
-        parts = {"x": x, "y": self.partner(shape), "key": self.key(shape), "M": MODULES[self.library]}
+        parts = {
+            "x": x,
+            "y": self.partner(shape),
+            "key": self.key(shape),
+            "M": MODULES[self.library],
+        }
         return template.format(
             **parts,
             shape=self.reshaping(shape),
@@ -217,7 +256,9 @@ class Proposer:
                 text = str(self.pick(0, 1, 2))
             else:
                 text = self.operand(shape) if first in found else first
-            by_name |= parameter.kind is Parameter.KEYWORD_ONLY or (is_optional and self.chance(0.5))
+            by_name |= parameter.kind is Parameter.KEYWORD_ONLY or (
+                is_optional and self.chance(0.5)
+            )
             is_torch = self.library == "torch" and self.chance(0.5)
             name = {"axis": "dim", "keepdims": "keepdim"}.get(parameter.name) if is_torch else None
             found.append(f"{name or parameter.name}={text}" if by_name else text)
@@ -226,13 +267,18 @@ class Proposer:
     def subscripts(self, first, *, is_statement):
         operands, letters = [first, *[self.array() for _ in range(self.pick(0, 1, 1, 2))]], {}
         terms = [
-            [letters.setdefault((n, self.pick(0, 0, 1)), chr(97 + len(letters))) for n in self.arrays[x].shape]
+            [
+                letters.setdefault((n, self.pick(0, 0, 1)), chr(97 + len(letters)))
+                for n in self.arrays[x].shape
+            ]
             for x in operands
         ]
         if is_statement:
             left, *right = ["_".join([f"T{n}", *term]) for n, term in enumerate(terms)]
             return [repr(f"{left} {self.pick('=', '+=', '-=')} {' '.join(right)}"), *operands]
-        output = self.random.sample(list(letters.values()), self.random.randint(0, min(len(letters), 3)))
+        output = self.random.sample(
+            list(letters.values()), self.random.randint(0, min(len(letters), 3))
+        )
         return [repr(f"{','.join(map(''.join, terms))}->{''.join(output)}"), *operands]
 
     # Statements
@@ -285,7 +331,14 @@ class Proposer:
         except IndexError:
             shape = ()
         y = self.partner(shape)
-        sources = [self.number(), y, y, self.expression(y), f"{x}[{key}] * 0.5 + {y}", f"{self.array()}[{key}]"]
+        sources = [
+            self.number(),
+            y,
+            y,
+            self.expression(y),
+            f"{x}[{key}] * 0.5 + {y}",
+            f"{self.array()}[{key}]",
+        ]
         return f"{x}[{key}] {self.pick('=', '=', '=', '+=', '*=')} {self.pick(*sources)}"
 
     def other_write(self):
@@ -296,7 +349,13 @@ class Proposer:
         x = self.array()
         x = self.pick(x, self.expression(x), f"({x}, [{self.expression(x)}])")
         if isinstance(self.containers[name], list):
-            forms = ["{0}.append({1})", "{0}[0] = {1}", "{0}.reverse()", "{2} = {0}.pop()", "log.append({0})"]
+            forms = [
+                "{0}.append({1})",
+                "{0}[0] = {1}",
+                "{0}.reverse()",
+                "{2} = {0}.pop()",
+                "log.append({0})",
+            ]
         elif isinstance(self.containers[name], dict):
             forms = ["{0}['p'] = {1}", "{0}['r'] = {1}", "{2} = {0}.pop('q')", "log.append({0})"]
         else:
@@ -311,7 +370,9 @@ class Proposer:
 
     def block(self):
         one, other = (indent(self.statement(1), "    ") for _ in range(2))
-        condition = self.filled(self.pick("{M}.sum({x}) > 0.77", "{x}[{element}] < 0.77", "{M}.max({x} * 2) > 1"))
+        condition = self.filled(
+            self.pick("{M}.sum({x}) > 0.77", "{x}[{element}] < 0.77", "{M}.max({x} * 2) > 1")
+        )
         forms = [f"if {condition}:\n{one}\nelse:\n{other}", guarded(self.statement(1))]
         if module := {"torch": "torch", "tensor": "ef"}.get(self.library):
             forms += [f"with {module}.no_grad():\n{one}"] * 2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable
 from functools import lru_cache
 from typing import Any
@@ -15,10 +16,13 @@ from einfuse.memory.devices import CPU
 from einfuse.program.graph import Input
 from einfuse.runtime.internals.numpy import error_state
 from einfuse.tracing.dialect import Dialect, Scope, host_dtype
+from einfuse.tracing.frames import is_storing_item
 from einfuse.tracing.handover import has_stand_ins
 from einfuse.tracing.spelling import Spelling
+from einfuse.tracing.standins import LEND
 from einfuse.tracing.values import Form, StandIn, form_of
 
+_INT = Spelling(".__int__", int)
 _DESCRIBING = frozenset(
     [np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj]
 )
@@ -64,7 +68,21 @@ class Numpy(Dialect):
         return np.ndarray if rank else dtype.numpy.type
 
     def members(self, kind: type) -> dict[str, Any]:
-        return protocols(self) | {"__array_priority__": 0.0}
+        found = protocols(self) | {"__array_priority__": 0.0}
+        own = {"__int__": _as_int} if kind is np.ndarray else {"__buffer__": _buffer_of_scalar}
+        return found | own
+
+
+def _as_int(stand_in: Any) -> int:
+    """NumPy asks this of anything but a real array that is stored to one element of integers."""
+    if stand_in.ndim and is_storing_item(sys._getframe(1)):
+        raise ValueError("setting an array element with a sequence.")
+    return stand_in._recorder.call(_INT, (stand_in,), {})  # type: ignore[no-any-return]
+
+
+def _buffer_of_scalar(stand_in: StandIn, flags: int) -> memoryview:
+    """That of a copy, since `np.asarray` uses it, and the scalar's own is read-only."""
+    return memoryview(stand_in._recorder.call(LEND, (stand_in,), {}).__array__())
 
 
 @budgeted(8192)

@@ -82,7 +82,8 @@ def _whole_power(x: Term, exponent: int, as_float: bool) -> Term:
     if is_beyond and not g.promotion.wraps_numbers("whole_power"):
         raise NumberError(f"the number {exponent} does not fit in {x.dtype}")
     if exponent == 0:
-        return g.full(1, x.dtype, x.shape)
+        # It reads the base, so that the gradient is zero and not absent.
+        return g.full(0, x.dtype, x.shape).where(x, g.full(1, x.dtype, x.shape))
     if exponent in (1, 2):
         return x if exponent == 1 else x * x
     if x.dtype.is_inexact and abs(exponent) > LARGEST_UNROLLED_POWER:

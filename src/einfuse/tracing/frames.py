@@ -11,7 +11,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 
 _LIBRARIES = ("einfuse", "numpy", "torch", "jax", "cupy", "contextlib")
-_LOAD_ATTR = dis.opmap["LOAD_ATTR"]
+_LOAD_ATTR, _STORE_SUBSCR = dis.opmap["LOAD_ATTR"], dis.opmap["STORE_SUBSCR"]
 
 
 def _package(frame: FrameType) -> str:
@@ -38,6 +38,10 @@ def line_of_body() -> str:
 def is_spelled_out(frame: FrameType) -> bool:
     """Whether a frame is reading an attribute by a dot, and not asking whether there is one."""
     return frame.f_code.co_code[frame.f_lasti] == _LOAD_ATTR
+
+
+def is_storing_item(frame: FrameType) -> bool:
+    return frame.f_code.co_code[frame.f_lasti] == _STORE_SUBSCR
 
 
 def is_within_try() -> bool:

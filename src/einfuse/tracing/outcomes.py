@@ -192,7 +192,8 @@ def _as_view(
     if found is None or found.shape != form.shape or not _agree(found, form, dialect):
         raise Refusal("gives something else in its library than it would in einfuse")
     strides = _strides(program, shapes, question.forms[0]) if dialect.is_mutable else form.strides
-    is_view = strides is not None and not issubclass(found.kind, np.generic)
+    kinds = found.kind, question.forms[0].kind
+    is_view = strides is not None and not any([issubclass(kind, np.generic) for kind in kinds])
     shown = form_of(
         dialect,
         found.kind,

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import gc
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 from operator import is_
 from types import CellType
 from typing import Any
+
+import numpy as np
 
 from einfuse.tracing.nesting import is_plain_tuple, rebuilt
 from einfuse.tracing.reach import NUMBERS, Reach, slots_of
@@ -25,6 +28,8 @@ class Patcher:
         kind = type(item)
         if issubclass(kind, StandIn):
             return item if item._real is None else item._real
+        if kind is np.ndarray:
+            return _lender(item) if type(item.base) is memoryview else item
         if kind in NUMBERS or id(item) in self.originals:
             return self.originals.get(id(item), item)
         if is_plain_tuple(item):
@@ -72,3 +77,12 @@ class Patcher:
             with suppress(AttributeError, ValueError):
                 if (new := self.replaced(old := getattr(item, name))) is not old:
                     (type if isinstance(item, type) else object).__setattr__(item, name, new)  # type: ignore[call-arg]
+
+
+def _lender(array: Any) -> Any:
+    """`np.asarray` gives an array itself, but for a stand-in it makes a new one over the same buffer."""
+    for holder in gc.get_referents(array.base.obj):
+        if isinstance(holder, StandIn) and type(real := holder._real) is np.ndarray:
+            mine, theirs = array.__array_interface__, real.__array_interface__
+            return real if mine == theirs else array
+    return array

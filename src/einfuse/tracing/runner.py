@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -49,7 +50,7 @@ class Runner:
         tape, inputs = write_out(cone([value]), [value], in_order=False)
         if tape.cuts or self._keeps_changing(tape) or len(tape.program.results) > 1:
             return False
-        self.store(self._site(tape), tuple([x.array for x in inputs]), out)
+        self._store(tape, inputs, out)
         return True
 
     def launch(self, site: Site, operands: tuple[Any, ...]) -> Any:
@@ -97,6 +98,12 @@ class Runner:
                     result, [order.index(axis) for axis in range(len(order))]
                 )
             root.settle(result)
+
+    def _store(self, tape: Tape, inputs: Sequence[Value], out: Any) -> None:
+        """The value needs no gradient, though it may come from some that do."""
+        tracked = next((x.form.dialect for x in inputs if x.form.is_tracked), None)
+        with tracked.recording(False) if tracked else nullcontext():
+            self.store(self._site(tape), tuple([x.array for x in inputs]), out)
 
     def _together(self, roots: Sequence[Value]) -> None:
         self._launch(*write_out(cone(roots), roots), roots)
@@ -183,7 +190,7 @@ class Runner:
         if value.operands and value.form.shape == tuple(target.shape):
             tape, inputs = write_out(cone([value]), [value], in_order=False)
             if len(tape.program.results) == 1:
-                self.store(self._site(tape), tuple([x.array for x in inputs]), target)
+                self._store(tape, inputs, target)
                 return
         if value.operands:
             self._together([value])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from types import MethodType
 from typing import TYPE_CHECKING, Any
@@ -34,6 +34,7 @@ _LENDING = frozenset(
 _SLOTS = ("_recorder", "_real", "_now", "_link", "_role")
 _OPERATORS = dict(spellings("operator"))
 _NO_KEYWORDS: dict[str, Any] = {}
+_ITERATE = Spelling("iterating", list)
 LEND = Spelling("lending its memory", lambda array: array, lends=True)
 
 
@@ -55,7 +56,7 @@ def stand_in_class(dialect: Dialect, kind: type) -> type[StandIn]:
             members[name] = _member(dialect, kind, name)
     members |= _operators(dialect, kind)
     if hasattr(kind, "__iter__") or "__iter__" in names:
-        members["__iter__"] = lambda self: map(self.__getitem__, range(len(self)))
+        members["__iter__"] = _rows if "__len__" in members else _items
     if hasattr(kind, "__setitem__"):
         members["__setitem__"] = lambda self, key, source: self._recorder.assign(self, key, source)
     is_by_value = kind.__hash__ is not None and not hasattr(kind, "__setitem__")
@@ -67,6 +68,15 @@ def stand_in_class(dialect: Dialect, kind: type) -> type[StandIn]:
         stand_in._recorder.call(LEND, (stand_in,), {}), copy
     )
     return made
+
+
+def _rows(self: Any) -> Iterator[Any]:
+    return map(self.__getitem__, range(len(self)))
+
+
+def _items(self: StandIn) -> Iterator[Any]:
+    """An array with no length has its own rules for this."""
+    return iter(self._recorder.call(_ITERATE, (self,), {}))
 
 
 def _member(dialect: Dialect, kind: type, name: str) -> Any:

@@ -203,7 +203,8 @@ class Trace:
         out = options.pop("out", None) if operation.takes_out else None
         site, operands = self.bind(spelling, args, options)
         if spelling.writes or operation.role == "update":
-            out = operands[0]
+            # An operation may put its operands in another order, as `greater` does.
+            out = args[0] if spelling.writes else operands[0]
         if out is None:
             return self.record(spelling, site, operands, args, kwargs)
         target = out[0] if type(out) is tuple and len(out) == 1 else out

@@ -104,6 +104,9 @@ def _result(
     if is_at_once and outcome.work < trace.small_work and handover.is_ready(outcome, values):
         raise Refusal
     assert outcome.form.dialect
+    if trace.read(target).form.is_tracked and not outcome.form.input.dtype.is_inexact:
+        # What becomes of the target's gradient differs from one spelling to the next.
+        raise Refusal
     if not outcome.form.dialect.allows_overlap and not call.spelling.is_ours:
         if any(x is not target and _may_share(x, target) for x in call.operands):
             raise Refusal

@@ -49,7 +49,7 @@ class _Interceptor(internals.Trace):  # type: ignore[misc,name-defined]
             trace = next((x._recorder for x in args if isinstance(x, StandIn)), None)
             if trace and primitive.name == "jit" and _is_in_the_table(body := parameters["jaxpr"]):
                 return internals.eval_jaxpr(body, body.consts, *args)
-            if trace and primitive.name in _PRIMITIVES:
+            if trace and primitive.name in _PRIMITIVES and not _needs_weak_number(args):
                 operands = tuple(
                     [
                         x if isinstance(x, jax.Array) else np.asarray(x, jax.typeof(x).dtype)
@@ -90,6 +90,12 @@ class _Interceptor(internals.Trace):  # type: ignore[misc,name-defined]
 
 def _bind(primitive: Any, parameters: dict[str, Any], *args: Any) -> Any:
     return primitive.bind(*args, **parameters)
+
+
+def _needs_weak_number(args: Sequence[Any]) -> bool:
+    """Whether the result is weakly typed, and would not be if a number were given as an array."""
+    has_number = not all([isinstance(x, jax.Array) for x in args])
+    return has_number and all([jax.typeof(x).weak_type for x in args])
 
 
 def _is_in_the_table(jaxpr: Any) -> bool:

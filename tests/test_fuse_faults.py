@@ -1,0 +1,47 @@
+"""Functions that once did something else when fused, in the form that the fuzzer prints."""
+
+import pytest
+
+from tests.fuzz.bodies import failure
+from tests.fuzz.comparison import Case
+
+X, VARIABLE = "new(1, (3, 3), 'float32')", "new(1, (3, 3), 'float32').requires_grad_()"
+INTEGERS = "new(2, (3, 3), 'int32')"
+
+# Each has a library, the block of memory that the argument `a` is, and a body.
+FAULTS = {
+    "asarray_gives_the_array_itself": (
+        "numpy",
+        X,
+        "v = a * 2; return v, np.asarray(v), np.asarray(a)",
+    ),
+    "asarray_of_a_scalar_is_writable": ("numpy", X, "v = np.asarray(a.sum()); v += 1; return v"),
+    "a_view_of_a_scalar_is_a_copy": (
+        "numpy",
+        X,
+        "s = a.sum(); v = s[...]; v[...] = 2; return s, v",
+    ),
+    "an_array_stored_to_one_integer": ("numpy", INTEGERS, "np.arange(3)[0] = a"),
+    "greater_in_place_writes_its_left_side": ("torch", X, "v = a * a; a.ge_(v); return v"),
+    "a_comparison_of_variables_is_stored": (
+        "torch",
+        VARIABLE,
+        "return torch.gt(a, 1, out=torch.zeros_like(a))",
+    ),
+    "a_comparison_overwrites_a_gradient": (
+        "torch",
+        VARIABLE,
+        "v = a * 2; return torch.le(v, 1, out=v)",
+    ),
+    "a_zeroth_power_has_a_gradient": ("torch", VARIABLE, "return a**0"),
+    "iterating_with_no_length": ("standard", X, "return list(a[0, :] * 2)"),
+    "weak_types_stay_weak": ("jax", INTEGERS, "return a + 1.5, a < 1.5"),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_fused_and_plain_agree(name):
+    library, memory, body = FAULTS[name]
+    case = Case(library, (f"m = {memory}", "a = m"), ("a",), (body,), epsilon=2.0**-23)
+    if report := failure(case, compiles=True):
+        pytest.fail(report, pytrace=False)
