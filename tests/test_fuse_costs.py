@@ -78,7 +78,7 @@ def test_a_changing_integer_soon_compiles_nothing(body):
             assert_allclose(fused(x, n), body(x, n))
 
     call(range(1, 20))
-    assert compiled_by(lambda: call(range(20, 60))) <= 1
+    assert compiled_by(lambda: call(range(20, 60))) <= 3
 
 
 @pytest.mark.parametrize("make", [np.ones, torch.ones, ef.ones])

@@ -8,6 +8,7 @@ shadows stay close, so rounding can flip no comparison or branch, and its effect
 """
 
 import argparse
+import re
 import sys
 from collections import Counter
 from contextlib import nullcontext
@@ -51,7 +52,7 @@ class _World:
 
     def __init__(self, library, lines, nudge):
         self.names, self.nudge, self._offsets = namespace(library), nudge, count(0, 37)
-        self._given = {*self.names, "__builtins__", "xp", "i"}
+        self._given = {*self.names, "__builtins__", "xp", "i", "row"}
         for line in lines:
             self.run(line)
 
@@ -230,14 +231,15 @@ class _Writer:
         if not self.proposer.arrays:
             return False
         statement = self.proposer.statement()
+        self._logged = len(self.worlds[0].names["log"])
         before = _fingerprint(self.worlds[0])
         try:
-            is_good = self._run(statement) and not self._met_an_extension()
+            is_good = self._run(statement) and not ("try:" in statement and self._has_just_caught())
         except (AttributeError, NameError, SyntaxError, MemoryError, ef.CopyError):
             is_good = False
-        except Exception:
+        except Exception as error:
             is_good = False
-            if self.random.random() < 0.15 and not self._is_extension(statement):
+            if self.random.random() < 0.15 and not self._is_extension(statement, error):
                 if self.random.random() < 0.25:
                     self.statements.append(statement)
                     return False
@@ -252,16 +254,22 @@ class _Writer:
             self._restart()
         return True
 
-    def _met_an_extension(self):
-        """Whether the body has caught the error of something that only a fused function allows."""
-        log = self.worlds[0].names["log"]
-        return any(x in ("AttributeError", "NameError", "CopyError") for x in log if type(x) is str)
+    def _has_just_caught(self):
+        """An error that was caught unseen may be one that a fused function is allowed to avoid."""
+        return len(self.worlds[0].names["log"]) > self._logged
 
-    def _is_extension(self, statement):
-        return self.library == "torch" and ".transpose(" in statement
+    def _is_extension(self, statement, error):
+        """Whether it is one of the things that only a fused function allows."""
+        if self.library == "jax" and re.search("immutable|cannot be written", str(error)):
+            target = re.match(r"(a\d|c0)\[", statement)
+            return not target or any(re.search(rf"{target[1]} \S+= ", x) for x in self.statements)
+        if self.library == "torch" and ".transpose(" in statement:
+            return True
+        # torch refuses these for what an in-place change might do to a gradient.
+        return "is a view and" in str(error) and "modified inplace" in str(error)
 
     def case(self):
-        wanted = len(self.statements) + self.random.choice([2, 3, 5, 8, 12])
+        wanted = len(self.statements) + self.random.choice([2, 3, 5, 8, 12, 16])
         for _ in range(4 * wanted):
             if len(self.statements) >= wanted or not self._add_statement():
                 break

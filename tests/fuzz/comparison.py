@@ -1,6 +1,8 @@
 """Runs a function's source text plain and fused, and says how the two runs differ."""
 
+import copy
 import os
+import pickle
 import warnings
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -58,7 +60,12 @@ def new(library, seed, shape, dtype):
 
 def namespace(library):
     names = {"np": np, "torch": torch, "jax": jax, "jnp": jnp, "ef": ef, "Holder": Holder}
-    return names | {"new": partial(new, library), "__name__": "case"}
+    return names | {
+        "new": partial(new, library),
+        "copy": copy,
+        "pickle": pickle,
+        "__name__": "case",
+    }
 
 
 def memory(array):
@@ -170,7 +177,7 @@ class _Run:
         if type(self.error) is not type(fused.error):
             yield f"exception of the call: {self.error!r} plain, {fused.error!r} fused"
         if list(self.items) != list(fused.items):
-            yield f"structure of the containers: {list(self.items)} plain, {list(fused.items)} fused"
+            yield f"structure of the containers: {self.items.keys() ^ fused.items.keys()} in one"
         for path, x in self.items.items():
             yield from self._compare(path, x, fused.items[path], ROUNDINGS)
         ours, theirs = self.relations, fused.relations

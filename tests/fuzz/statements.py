@@ -29,16 +29,20 @@ _VIEWS = {
     "numpy torch standard": "{M}.broadcast_to({x}, (2, *{x}.shape)); {M}.moveaxis({x}, 0, -1)",
     "numpy": "np.asarray({x}); {x}.view(); {x}.astype({x}.dtype, copy=False); np.einsum('...->...', {x})",
     "torch": "{x}.view({shape}); {x}.contiguous(); {x}.unsqueeze(0); {x}.to({x}.dtype); {x}.data; {x}.t()",
-    "torch tensor": "{x}.detach(); {x}.detach()",
+    "torch tensor": "{x}.detach(); {x}.detach(); {x}.detach()[{key}]; ({x} * 2).detach()",
 }
 _UNKNOWN = {
-    "": "{x}[{x} > 0.77]; {x}[{indices}]; {x}[[0, -1]]; list({x})[-1]; sum({x}); {x} // 0.37; {x} % 2",
+    "": "{x}[{x} > 0.77]; {x}[{indices}]; {x}[[0, -1]]; list({x})[-1]; sum({x}); {x} // 0.37; {x} % 2; "
+    "copy.copy({x}); {x}[{indices}[0]:]",
+    "numpy jax tensor": "{x} * np.arange({x}.shape[-1], dtype='float32'); np.ones({x}.shape, 'float32') - {x}; "
+    "copy.deepcopy({x}); pickle.loads(pickle.dumps({x}))",
     "numpy torch jax standard": "{M}.flip({x}, **{{'dims' if '{M}' == 'torch' else 'axis': (0,)}}); "
     "{M}.zeros_like({x}); {M}.roll({x}, 1); {M}.atan({x}); {M}.clip({x}, 0.4, 1.1); {M}.std({x}); "
     "{M}.ones({x}.shape, dtype={x}.dtype); {M}.linalg.cholesky({x}); {M}.tril({x})",
     "numpy torch jax": "{x}.cumsum(0); {x}.min(); {M}.outer({x}, {y}); {x}.prod(0); {x}.tolist()",
     "numpy": "np.add.reduce({x}); np.array({x}); np.sort({x}); np.split({x}, [1]); np.fft.fft({x}).real",
-    "torch": "{x}.add({y}, alpha=2); {x}.unbind(); {x}.sort().values; {x}.float(); {x}.relu()",
+    "torch": "{x}.add({y}, alpha=2); {x}.unbind(); {x}.sort().values; {x}.float(); {x}.relu(); "
+    "({x}.detach() * 2).requires_grad_(); torch.autograd.grad(({x} * {y}).sum(), {y}, retain_graph=True)[0]",
     "jax": "{x}.at[{key}].set(0.5); {x}.at[{key}].add(1); jax.nn.relu({x}); jax.jit(jnp.sin)({x}); "
     "jax.lax.stop_gradient({x}); jax.vmap(jnp.cos)({x}); jax.nn.sigmoid({x})",
     "tensor": "np.sort({x}); {x}.tolist(); {x}.reshape({shape}, copy=True); ef.asarray({x})",
@@ -46,7 +50,8 @@ _UNKNOWN = {
 _QUESTIONS = {
     "": "tuple({x}.shape); {x}.ndim; str({x}.dtype); len({x}); float({x}[{element}]); {x} is {y}; "
     "bool({x}[{element}] > 0.77); hasattr({x}, 'detach'); isinstance({x}, np.ndarray)",
-    "numpy": "np.shares_memory({x}, {y}); {x}.flags.c_contiguous; np.isscalar({x}); {x}.item()",
+    "numpy": "np.shares_memory({x}, {y}); {x}.flags.c_contiguous; np.isscalar({x}); {x}.item(); "
+    "{x}.flags.writeable",
     "torch": "{x}.is_contiguous(); {x}.is_leaf; {x}.grad_fn is None; {x}.item()",
     "torch tensor": "{x}.requires_grad",
 }
@@ -55,12 +60,15 @@ _WRITES = {
     "{x}[1:] += {x}[:-1]; {x}[...] = {x}.T * 2; {x}[0], {x}[-1] = {x}[-1], {x}[0]",
     "numpy torch": "{x}[{indices}] += 1; {x}[{x} > 0.77] *= 2; {M}.cumsum({x} * 1, 0, out={x})",
     "numpy": "{x}.fill({number}); {x}.sort(); np.copyto({x}, {y}); np.add.at({x}, {indices}, 1); "
-    "{x}.flat[0] = 2; np.asarray({x})[...] = {y}; np.add({x}, 1, out={x}, where={x} > 0.77)",
+    "{x}.flat[0] = 2; np.asarray({x})[...] = {y}; np.add({x}, 1, out={x}, where={x} > 0.77); "
+    "{x}.flags.writeable = False; {x}.real = {y}; {x}.resize({x}.size, refcheck=False)",
     "torch": "{x}.zero_(); {x}.clamp_(0.4, 1.1); {x}.add_({y}, alpha=2); {x}.data.mul_(2); "
-    "{x}.detach().numpy()[...] = 2; {x}.masked_fill_({x} > 0.77, 1); {x}.unsqueeze_(0); {x}.t_()",
+    "{x}.detach().numpy()[...] = 2; {x}.masked_fill_({x} > 0.77, 1); {x}.unsqueeze_(0); {x}.t_(); "
+    "{x}.requires_grad_(); {x}.register_hook(lambda g: g if g is None else g * 2); {x}.detach_()",
     "torch tensor": "{x}.copy_({y}); {x}.fill_({number}); {x}.detach()[...] = {y}",
 }
 _LOOPS = [
+    "for row in {x}[:4]:\n    row *= 0.5",
     "{new} = {x}\nfor i in range({passes}):\n    {new} = {M}.tanh({new} * 0.5 + {y})",
     "{new} = {x} * 1\nfor i in range({passes}):\n    {new}[i % {x}.shape[0], ...] = {x}[-1, ...] * (i % 3)",
     "{new} = {x}[0, ...] * 0\nfor i in range({passes}):\n    {new} += {x}[i % {x}.shape[0], ...] / 8",
@@ -97,8 +105,6 @@ class Proposer:
         self.random, self.library, self.dtypes = random, library, dtypes
         self.arrays, self.containers, self.captured = {}, {}, set()
         """What the body has now, by the expression for each; and the globals, which it cannot rebind."""
-
-    def statement(self, depth=0):
         kinds = {
             self.from_table: 9,
             self.arithmetic: 8,
@@ -110,9 +116,17 @@ class Proposer:
             self.question: 1,
             self.store: 2,
             self.forget: 1,
-            self.loop: 0.6 * (not depth),
-            self.block: 2.5 * (not depth),
+            self.loop: 0.6,
+            self.block: 2.5,
         }
+        # Each function has its own mix, so that some go a long way with no flush.
+        self._kinds = {
+            kind: usual * self.pick(0.02, 0.02, 1, 1, 3) for kind, usual in kinds.items()
+        }
+        self._own_weight = self.pick(2, 4, 20)
+
+    def statement(self, depth=0):
+        kinds = self._kinds | dict.fromkeys([self.loop, self.block] * depth, 0)
         return self.random.choices(list(kinds), list(kinds.values()))[0]()
 
     # Parts
@@ -126,7 +140,9 @@ class Proposer:
     def array(self, fits=lambda _: True):
         """Mostly one of the body's own, which is likely to be pending."""
         found = [path for path, x in self.arrays.items() if fits(x)] or list(self.arrays)
-        return self.random.choices(found, [4 if path[0] == "v" else 1 for path in found])[0]
+        return self.random.choices(
+            found, [self._own_weight if path[0] == "v" else 1 for path in found]
+        )[0]
 
     def partner(self, shape):
         """An array that broadcasts to a shape, if there is one."""
@@ -138,6 +154,11 @@ class Proposer:
         return self.array(fits)
 
     def number(self):
+        if self.chance(0.06):
+            scalars = ["np.float64(0.5)", "np.float32(2)", "np.int64(2)"] * (
+                self.library == "numpy"
+            )
+            return self.pick("1j", "(2**40)", "(2**70)", "(-0.0)", "(-2)", "[1, 2, 1]", *scalars)
         return self.pick(
             "2", "3", "1", "0", "(-1)", "0.5", "0.77", "1.5", "2.0", "(-0.25)", "True", "300"
         )

@@ -139,11 +139,11 @@ def as_numpy(x):
 
 def outcomes(xp, operations, a, b):
     """For each operation, its result or its error."""
-    found, errors = {}, ef.EinfuseError if xp is ef else Exception
+    found = {}
     for name, operation in operations.items():
         try:
             found[name] = operation(xp, a, b)
-        except errors as error:
+        except Exception as error:
             found[name] = error
     return found
 

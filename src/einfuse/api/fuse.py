@@ -67,7 +67,7 @@ class Fused:
     def __reduce__(self) -> tuple[Any, ...]:
         module, name = (getattr(self, key, "") for key in ("__module__", "__qualname__"))
         with suppress(AttributeError, KeyError):
-            if attrgetter(name)(sys.modules[module]) is self:
+            if attrgetter(name)(sys.modules[module]).body is self.body:
                 # As a decorator we took its name, so this is where pickle can find it.
                 self.body.__qualname__ = f"{name}.body"
         return partial(fuse, strict=True) if self.strict else fuse, (self.body,)
@@ -93,7 +93,7 @@ class FusedMethod(partial[Any]):
         return MethodType(self.func.body, *self.args)
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
-        return self.func.explain(*self.args, *args, **kwargs)
+        return Fused.explain(self.func, *self.args, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.func, name)

@@ -121,19 +121,22 @@ def require_memory(size: int, subject: str, device: str = CPU) -> None:
 def overlap_spans(problem: Problem) -> list[int]:
     """For each argument, the bytes that it uses, and whether it may be the very same as `out`."""
     program, (*inputs, out) = problem.program, problem.layouts
-    root = program.nodes[program.results[0]]
-    # An element that is read only to make the result's element in the same place can be replaced by it.
-    others = {
-        operand
-        for n in program.needed
-        if program.nodes[n] is not root
-        for operand in program.nodes[n].operands
-    }
     words = []
     for position, layout in enumerate(inputs):
-        is_replaceable = isinstance(root, Pointwise) and position not in others and layout == out
+        is_replaceable = layout == out and _is_read_in_place(program, position)
         words += [
             *(layouts.span(layout) if position in program.needed else (1 << 62, -1 << 62)),
             is_replaceable,
         ]
     return [*words, *layouts.span(out), False]
+
+
+def _is_read_in_place(program: Program, position: int) -> bool:
+    """Whether each element of an input goes only to the result's element in the same place."""
+    reached = {position}
+    for index in sorted(program.needed):
+        if not reached.isdisjoint((node := program.nodes[index]).operands):
+            if not isinstance(node, Pointwise):
+                return False
+            reached.add(index)
+    return len(reached) > 1

@@ -101,7 +101,10 @@ class Rounder(Specialiser):
 
     def choose(self, dimensions: Dimensions, layouts: Sequence[Layout]) -> Choice:
         large = self._large(dimensions)
-        variable = sorted((large | _likely_to_change(dimensions)) - dimensions.fixed)
+        variable = sorted(
+            (large | _likely_to_change(dimensions, layouts[: len(self.program.inputs)]))
+            - dimensions.fixed
+        )
         actual = {d: dimensions.extents[d] for d in variable}
         # A summed batch only counts the passes of a loop, so knowing it gains nothing.
         shaping = (
@@ -157,12 +160,24 @@ def _inner(dimensions: Dimensions) -> set[int]:
     return {d for axes in dimensions.axes for d in [d for d in axes if d][1:]}
 
 
-def _likely_to_change(dimensions: Dimensions) -> set[int]:
-    """Batches, on which no stride depends, and ragged extents."""
-    inner = _inner(dimensions)
+def _cut_short(dimensions: Dimensions, inputs: Sequence[Layout]) -> set[int]:
+    """Those along which an operand is a slice, so that the axis before steps over more than it has."""
+    return {
+        dimension
+        for axes, (_, shape, strides) in zip(dimensions.axes, inputs, strict=False)
+        for dimension, extent, stride, outer in zip(
+            axes[1:], shape[1:], strides[1:], strides, strict=False
+        )
+        if 0 < extent * stride < outer and extent * stride not in strides
+    }
+
+
+def _likely_to_change(dimensions: Dimensions, layouts: Sequence[Layout]) -> set[int]:
+    """Batches, on which no stride depends, ragged extents, and the lengths of slices."""
+    inner, cut = _inner(dimensions), _cut_short(dimensions, layouts)
 
     def is_likely(dimension: int, extent: int) -> bool:
-        signs = (dimension not in inner) + bool(extent % EVEN_EXTENT)
+        signs = (dimension not in inner or dimension in cut) + bool(extent % EVEN_EXTENT)
         return extent > (LARGE_EXTENT, LARGE_BATCH, SMALL_EXTENT)[signs]
 
     return {d for d, extent in enumerate(dimensions.extents) if is_likely(d, extent)}

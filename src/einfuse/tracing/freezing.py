@@ -142,6 +142,9 @@ class _Freezer(Rehearsal):
             step.result = super().call(spelling, step.args, step.kwargs)
         return step.result
 
+    def operate(self, spelling: Spelling, a: Any, b: Any) -> Any:
+        return self.call(spelling, (a, b), {})
+
     def assign(self, target: StandIn, key: Any, source: Any) -> None:
         if self._revise and not isinstance(source, StandIn):
             source = self._revised_operand(source)

@@ -149,6 +149,15 @@ class Trace:
                 reason = str(refusal)
         return handover.hand_over(self, spelling, args, kwargs, reason)
 
+    def operate(self, spelling: Spelling, a: Any, b: Any) -> Any:
+        """As `call`, by a short cut for the commonest: an operator on two stand-ins, as it has been before."""
+        with self.lock:
+            if type(a) is type(b) and (x := a._now) and (y := b._now) and b._recorder is self:
+                found = _outcomes.get((spelling, spelling.site, True, x.form, y.form, self.mode()))
+                if found and type(found) is tuple and x.operands and self._room > 0:
+                    return self.put_off(found[0], (x, y))
+        return self.call(spelling, (a, b), {})
+
     def call_ours(
         self,
         function: Callable[..., Any],
@@ -235,7 +244,8 @@ class Trace:
         else:
             site, operands = self.bind(spelling, args, kwargs)
         if spelling.writes or operation.role == "update":
-            out = operands[0]
+            # An operation may put its operands in another order, as `greater` does.
+            out = args[0] if spelling.writes else operands[0]
         if out is None:
             return self.record(spelling, site, operands, args, kwargs)
         target = out[0] if type(out) is tuple and len(out) == 1 else out

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from weakref import ref
 
 import numpy as np
 
-from einfuse.caches import budgeted
-from einfuse.errors import CopyError, EinfuseError
-from einfuse.execute.site import Site
+from einfuse import caches
+from einfuse.errors import CopyError
 from einfuse.tracing import handover
 from einfuse.tracing.outcomes import Refusal
 from einfuse.tracing.spelling import Spelling
-from einfuse.tracing.values import Form, Link, StandIn, Value, pending
+from einfuse.tracing.values import Link, Outcome, StandIn, Value, pending
 
 if TYPE_CHECKING:
     from einfuse.tracing.trace import Trace
@@ -24,6 +23,10 @@ LONG_FIRST_AXIS, LONG_AXIS = 64, 512
 """Past these, an axis is not one that a kernel would hold whole."""
 _WHOLE = slice(None)
 _POSITIONS = frozenset([int, type(None)])
+
+_seen: dict[Hashable, tuple[Outcome, Callable[..., Any]]] = {}
+"""For views that have been taken before, a short cut past the reading of their arguments."""
+caches.on_clear.append(_seen.clear)
 
 
 def is_basic(key: Any) -> bool:
@@ -64,31 +67,26 @@ def show(trace: Trace, spelling: Spelling, args: tuple[Any, ...], kwargs: dict[s
             if is_window and getattr(parent._real, "requires_grad", False):
                 _read_through_parent(trace, spelling, args, view)
             return view
-    site = None if kwargs else _site(spelling, trace.read(parent).form, args[1:], is_window)
-    view = trace.record(
-        spelling, site or trace.bind(spelling, args, kwargs)[0], (parent,), args, kwargs, parent
+    is_plain = not kwargs and (is_window or _POSITIONS.issuperset(map(type, args[1:])))
+    source = parent._now
+    key = (
+        (spelling, args[1:], source.form, trace.mode())
+        if is_plain and source and source.operands
+        else None
     )
+    if key and source and (seen := _seen.get(key)):
+        view: Any = trace.put_off(seen[0], (source,))
+        view._now.redo = seen[1]
+        tie(trace, view, parent)
+        trace.check_room()
+    else:
+        view = trace.record(spelling, *trace.bind(spelling, args, kwargs), args, kwargs, parent)
+        if key and isinstance(view, StandIn) and (link := view._link):
+            _seen[key] = link.outcome, link.redo
     if not is_mutable and isinstance(view, StandIn) and view._link is None:
         # A write to it could not reach its parent.
         view._role = "fixed"
     return view
-
-
-def _site(
-    spelling: Spelling, form: Form, parameters: tuple[Any, ...], is_window: bool
-) -> Site | None:
-    """Remembered, where the parameters are plain enough to be a key."""
-    if spelling.translate or not (is_window or _POSITIONS.issuperset(map(type, parameters))):
-        return None
-    return _remembered(spelling, form, parameters)
-
-
-@budgeted(4096)
-def _remembered(spelling: Spelling, form: Form, parameters: tuple[Any, ...]) -> Site | None:
-    assert spelling.operation
-    with suppress(EinfuseError, TypeError):
-        return spelling.operation.bind(form.blank, *parameters)[0]
-    return None
 
 
 def tie(trace: Trace, view: StandIn, parent: StandIn) -> None:
