@@ -173,7 +173,7 @@ def assert_agrees(library, name, a, b, result, expected):
     if is_ours and name != "where" and "complex" in (kind(a), kind(b)):
         assert isinstance(result, ef.EinfuseError), "it is supported now"
     elif library == "torch" and is_beyond_a_choice(name, a, b):
-        assert isinstance(result, ef.ArgumentError), "it is accepted now"
+        assert isinstance(result, OverflowError), "it is accepted now"
     elif not isinstance(expected, Exception):
         assert not isinstance(result, Exception), f"refused: {result!r}"
         assert_same_values(library, name, a, b, result, expected)
@@ -265,20 +265,12 @@ def roundings_allowed(library, name, a, b):
     return 4 * (name in ("pow", "sqrt") or is_formula or is_reciprocal)
 
 
-def without_half_complex(a, b):
-    """einfuse has no complex type of half precision, and gives complex64 where torch would."""
-    if {kind(a), kind(b)} != {"float", "complex"} or torch.result_type(a, b).itemsize > 4:
-        return a, b
-    return [x.float() if kind(x) == "float" else x for x in (a, b)]
-
-
 def disagreements(library, operations, a, b):
-    plain = without_half_complex(a, b) if library == "torch" else (a, b)
-    expected = outcomes(FUNCTIONS[library], operations, *plain)
+    expected = outcomes(FUNCTIONS[library], operations, a, b)
     results = ef.fuse(lambda a, b: outcomes(ef, operations, a, b))(a, b)
     if torch.is_tensor(expected.get("wrapped")) and "complex" in (kind(a), kind(b)):
         # Its sum multiplies one side by 1 + 0j, which makes NaN of an infinity.
-        expected["wrapped"] = results["add"] == plain[0]
+        expected["wrapped"] = results["add"] == a
     if library == "numpy" and "pow" in operations and type(b) is int and a.dtype == bool:
         # For a square, NumPy's operator gives int8, against its own `power` and every other exponent.
         expected |= outcomes(np, {"pow": lambda xp, a, b: xp.power(a, b)}, a, b)

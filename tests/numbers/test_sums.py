@@ -10,6 +10,8 @@ import einfuse as ef
 from einfuse.execute.site import Site
 from tests.support import random_values, run_python, threads
 
+pytestmark = pytest.mark.usefixtures("traced")
+
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 
@@ -105,8 +107,6 @@ SMALL_CALLS = [
 def test_a_call_keeps_its_bits_when_it_leaves_the_generic_kernel(tmp_path):
     code = f"""
 from einfuse.execute import warmup
-
-pytestmark = pytest.mark.usefixtures("traced")
 warmup.RUSH_CALLS, warmup.EXPECTED_CALLS, warmup.COMPILE_CYCLES = 0, 1, 4_000_000
 found = []
 for subscripts, dtype, sizes in {SMALL_CALLS}:

@@ -177,7 +177,7 @@ def _likely_to_change(dimensions: Dimensions, layouts: Sequence[Layout]) -> set[
     inner, cut = _inner(dimensions), _cut_short(dimensions, layouts)
 
     def is_likely(dimension: int, extent: int) -> bool:
-        signs = (dimension not in inner or dimension in cut) + bool(extent % EVEN_EXTENT)
+        signs = 2 if dimension in cut else (dimension not in inner) + bool(extent % EVEN_EXTENT)
         return extent > (LARGE_EXTENT, LARGE_BATCH, SMALL_EXTENT)[signs]
 
     return {d for d, extent in enumerate(dimensions.extents) if is_likely(d, extent)}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from einfuse.memory.devices import CPU
 from einfuse.tracing.dialect import describe, dialect_of
 from einfuse.tracing.nesting import is_plain_tuple, leaves, map_leaves, rebuilt
 from einfuse.tracing.reach import NUMBERS
@@ -56,8 +57,9 @@ def run_library(
 
 
 def is_ready(outcome: Outcome, values: Sequence[Value]) -> bool:
-    """Whether the library could make a call now."""
-    return not outcome.is_extension and not any([value.operands for value in values])
+    """Whether the library could make a small call now, and as fast. On a GPU, each launch counts."""
+    is_suited = not outcome.is_extension and outcome.form.device in ("", CPU)
+    return is_suited and not any([value.operands for value in values])
 
 
 def lent(stand_in: StandIn) -> Any:

@@ -76,7 +76,7 @@ class Patcher:
             # A slot or a cell may be empty.
             with suppress(AttributeError, ValueError):
                 if (new := self.replaced(old := getattr(item, name))) is not old:
-                    (type if isinstance(item, type) else object).__setattr__(item, name, new)  # type: ignore[call-arg]
+                    (type if isinstance(item, type) else object).__setattr__(item, name, new)
 
 
 def _lender(array: Any) -> Any:

@@ -75,7 +75,7 @@ def show(trace: Trace, spelling: Spelling, args: tuple[Any, ...], kwargs: dict[s
         else None
     )
     if key and source and (seen := _seen.get(key)):
-        view: Any = trace.put_off(seen[0], (source,))
+        view = trace.put_off(seen[0], (source,))
         view._now.redo = seen[1]
         tie(trace, view, parent)
         trace.check_room()

@@ -141,6 +141,11 @@ class _JaxScope(Scope):
 
     def __post_init__(self) -> None:
         self._interceptor = _Interceptor(internals.current_trace())
+        with internals.eval_context():
+            is_eager = internals.current_trace() is self._interceptor.parent
+        # Under a transformation the body is traced once, and may be run on any batch.
+        if not is_eager or jax.default_backend() != "cpu":
+            self.trace.small_work = 0
 
     def _is_current(self) -> bool:
         return internals.current_trace() is self._interceptor

@@ -28,6 +28,7 @@ ConcreteArray = LIBRARY.find("jax._src.array:ArrayImpl")
 type_of = attrgetter("aval") if hasattr(jax.Array, "aval") else jax.typeof
 
 Trace = _require("jax.core:Trace")
+eval_context = _require("jax.core:eval_context")
 eval_jaxpr = _require("jax.core:eval_jaxpr")
 set_current_trace = _require("jax.extend.core:set_current_trace")
 _find_top_trace = _require("jax.extend.core:find_top_trace")

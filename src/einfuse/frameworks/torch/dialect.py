@@ -69,6 +69,9 @@ class _TorchScope(Scope):
     def __post_init__(self) -> None:
         self._transforms, self._is_followed = _transforms(), _is_followed()
         self._was_inferring = torch.is_inference_mode_enabled()
+        if self._is_followed:
+            # A small tensor may stand for a large batch.
+            self.trace.small_work = 0
         self._has_tangents = internals.has_tangents()
         self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
         self._nodes: list[tuple[ref[Any], set[int]]] = []
