@@ -20,6 +20,7 @@ from einfuse.program.serial import to_text
 from tests.strategies import contractions
 from tests.support import run_python, site_for, slow
 
+pytestmark = pytest.mark.usefixtures("traced")
 small = contractions(types=["float64", "float64", "complex128"], layouts=("C",), largest=60)
 few = settings(max_examples=settings().max_examples // 3)
 
@@ -157,8 +158,6 @@ def test_what_torch_refuses_is_refused():
 
 COMPILED = """
 import torch
-
-pytestmark = pytest.mark.usefixtures("traced")
 coefficients = ef.sparse([[1.0, 0, 0], [0, 0, 2]])
 @ef.fuse
 def spread(x, rows):

@@ -17,6 +17,7 @@ from numpy.testing import assert_array_equal
 
 import einfuse as ef
 
+pytestmark = pytest.mark.usefixtures("traced")
 THREADS = 8
 _labels = map(chr, count(0x4E00))
 
@@ -214,8 +215,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 had_gil = sys._is_gil_enabled()
 import einfuse as ef
-
-pytestmark = pytest.mark.usefixtures("traced")
 
 a, start = np.arange(9.0).reshape(3, 3), threading.Barrier(8)
 def gradient():

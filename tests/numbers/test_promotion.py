@@ -274,6 +274,9 @@ def disagreements(library, operations, a, b):
     if library == "numpy" and "pow" in operations and type(b) is int and a.dtype == bool:
         # For a square, NumPy's operator gives int8, against its own `power` and every other exponent.
         expected |= outcomes(np, {"pow": lambda xp, a, b: xp.power(a, b)}, a, b)
+    if library == "torch" and "complex32" in str(getattr(expected.get("where"), "dtype", "")):
+        # `ef.where` has no complex type of half precision.
+        expected["where"] = expected["where"].to(torch.complex64)
     for name in operations:
         try:
             assert_agrees(library, name, a, b, results[name], expected[name])

@@ -50,7 +50,7 @@ class Fused:
         trace = Trace(self.body, always, self.strict)
         result = calls.run(trace, args, kwargs)
         if not (
-            always
+            not trace.small_work
             or trace.has_recorded
             or any([form.size > SMALL_WORK for form in trace.arguments])
         ):

@@ -15,7 +15,7 @@ from einfuse.program.statements import Statement, parse_statement
 from einfuse.program.terms import Term
 
 
-@reader("einsum", takes_out=True)
+@reader("einsum ef:einsum", takes_out=True)
 def einsum(subscripts: Any, /, *operands: Any, **options: Any) -> Bound:
     return find_site(subscripts, operands, **options)
 

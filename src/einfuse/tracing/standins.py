@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from types import MethodType
 from typing import TYPE_CHECKING, Any
@@ -78,7 +78,8 @@ def _rows(self: Any) -> Iterator[Any]:
 
 def _items(self: StandIn) -> Iterator[Any]:
     """An array with no length has its own rules for this."""
-    return iter(self._recorder.call(_ITERATE, (self,), {}))
+    items: Iterable[Any] = self._recorder.call(_ITERATE, (self,), {})
+    return iter(items)
 
 
 def _member(dialect: Dialect, kind: type, name: str) -> Any:
