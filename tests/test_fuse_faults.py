@@ -34,6 +34,24 @@ FAULTS = {
         "v = a * 2; return torch.le(v, 1, out=v)",
     ),
     "a_zeroth_power_has_a_gradient": ("torch", VARIABLE, "return a**0"),
+    "an_ellipsis_gives_no_scalar": ("numpy", X, "v = a[0] * 2; return v[0], v[..., 0]"),
+    "linear_with_a_vector": ("torch", X, "return torch.nn.functional.linear(a[0], a[0], a[0, 0])"),
+    "a_product_over_its_operand": ("torch", X, "torch.matmul(a, a, out=a)"),
+    "an_overwritten_value_has_a_zero_gradient": (
+        "torch",
+        VARIABLE,
+        "return ef.tanh(a.detach(), out=a * 2)",
+    ),
+    "a_variable_copied_to_integers": (
+        "torch",
+        VARIABLE,
+        "return (a > 1).long().copy_(a[0, 0]) * 2",
+    ),
+    "a_write_through_numpy_spares_gradients": (
+        "torch",
+        VARIABLE,
+        "v = (a * 2).relu() * 1; w = v.exp(); v.detach().numpy().fill(2); return w",
+    ),
     "iterating_with_no_length": ("standard", X, "return list(a[0, :] * 2)"),
     "weak_types_stay_weak": ("jax", INTEGERS, "return a + 1.5, a < 1.5"),
 }

@@ -231,6 +231,9 @@ class _Writer:
         if not self.proposer.arrays:
             return False
         statement = self.proposer.statement()
+        if "asarray" in "".join(self.statements) and re.search(" is |resize|writeable", statement):
+            # Within the body, np.asarray(x) has the memory of a stand-in but cannot be that very object.
+            return True
         self._logged = len(self.worlds[0].names["log"])
         before = _fingerprint(self.worlds[0])
         try:
@@ -266,7 +269,7 @@ class _Writer:
         if self.library == "torch" and ".transpose(" in statement:
             return True
         # torch refuses these for what an in-place change might do to a gradient.
-        return "is a view and" in str(error) and "modified inplace" in str(error)
+        return "modified inplace" in str(error) or "modified by an inplace" in str(error)
 
     def case(self):
         wanted = len(self.statements) + self.random.choice([2, 3, 5, 8, 12, 16])

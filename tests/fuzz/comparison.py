@@ -58,10 +58,23 @@ def new(library, seed, shape, dtype):
     return _FROM_NUMPY[library](np.array(values, dtype))
 
 
+def _written(tensor):
+    """Tells torch of a write that it cannot see, so that it refuses a gradient which that would spoil.
+
+    Only the plain run does so, since a fused function has to cope by itself.
+    """
+    torch.autograd.graph.increment_version(tensor)
+
+
+def _ignore(tensor):
+    pass
+
+
 def namespace(library):
     names = {"np": np, "torch": torch, "jax": jax, "jnp": jnp, "ef": ef, "Holder": Holder}
     return names | {
         "new": partial(new, library),
+        "written": _written,
         "copy": copy,
         "pickle": pickle,
         "__name__": "case",
@@ -150,9 +163,9 @@ def shrunk(case):
         return (difference(case) or "").partition(" of ")[0]
 
     wanted = respect(case)
-    for n in range(len(case.statements))[::-1]:
+    for n in range(1, len(case.statements))[::-1]:
         fewer = replace(case, statements=case.statements[:n] + case.statements[n + 1 :])
-        if fewer.statements and respect(fewer) == wanted:
+        if respect(fewer) == wanted:
             case = fewer
     return case
 
@@ -163,7 +176,7 @@ class _Run:
     def __init__(self, case, names, function):
         self.case, self.error, given = case, None, {}
         exec(compiled("\n".join(case.setup)), names, given)
-        names.update(given)
+        names.update(given, written=_written if function is names["body"] else _ignore)
         variables = {name: x for name, x in given.items() if name[0] == "m" and _is_tracked(x)}
         try:
             result = _transformed(case.transform, function, [given[x] for x in case.arguments])

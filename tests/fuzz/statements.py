@@ -28,7 +28,7 @@ _VIEWS = {
     "numpy torch jax": "{x}.ravel(); {x}.squeeze(); {x}.real; {x}.diagonal(); {x}.flatten(); {x}.conj()",
     "numpy torch standard": "{M}.broadcast_to({x}, (2, *{x}.shape)); {M}.moveaxis({x}, 0, -1)",
     "numpy": "np.asarray({x}); {x}.view(); {x}.astype({x}.dtype, copy=False); np.einsum('...->...', {x})",
-    "torch": "{x}.view({shape}); {x}.contiguous(); {x}.unsqueeze(0); {x}.to({x}.dtype); {x}.data; {x}.t()",
+    "torch": "{x}.view({shape}); {x}.contiguous(); {x}.unsqueeze(0); {x}.to({x}.dtype); ({x} * 1).data; {x}.t()",
     "torch tensor": "{x}.detach(); {x}.detach(); {x}.detach()[{key}]; ({x} * 2).detach()",
 }
 _UNKNOWN = {
@@ -62,8 +62,8 @@ _WRITES = {
     "numpy": "{x}.fill({number}); {x}.sort(); np.copyto({x}, {y}); np.add.at({x}, {indices}, 1); "
     "{x}.flat[0] = 2; np.asarray({x})[...] = {y}; np.add({x}, 1, out={x}, where={x} > 0.77); "
     "{x}.flags.writeable = False; {x}.real = {y}; {x}.resize({x}.size, refcheck=False)",
-    "torch": "{x}.zero_(); {x}.clamp_(0.4, 1.1); {x}.add_({y}, alpha=2); {x}.data.mul_(2); "
-    "{x}.detach().numpy()[...] = 2; {x}.masked_fill_({x} > 0.77, 1); {x}.unsqueeze_(0); {x}.t_(); "
+    "torch": "{x}.zero_(); {x}.clamp_(0.4, 1.1); {x}.add_({y}, alpha=2); {x}.data.mul_(2), written({x}); "
+    "{x}.detach().numpy().fill(2), written({x}); {x}.masked_fill_({x} > 0.77, 1); {x}.unsqueeze_(0); {x}.t_(); "
     "{x}.requires_grad_(); {x}.register_hook(lambda g: g if g is None else g * 2); {x}.detach_()",
     "torch tensor": "{x}.copy_({y}); {x}.fill_({number}); {x}.detach()[...] = {y}",
 }

@@ -67,6 +67,8 @@ def dot_general(a: Any, b: Any, /, dimension_numbers: Any) -> Bound:
 
 @composite("torch:nn.functional.linear", autocasts=True)
 def linear(x: Term, weight: Term, bias: Term, /) -> Term:
+    if not x.rank or weight.rank != 2:
+        raise ShapeError("linear needs an input with at least one axis, and a weight with two")
     g, (*batch, inner) = x.graph, x.labels
     terms, output = [x.labels, [x.rank, inner]], [*batch, x.rank]
     return g.contract(g.common_type([x, weight]), [x, weight], terms, output, rigid=(inner,)) + bias

@@ -16,7 +16,14 @@ from einfuse.program.terms import Graph, Term
 @reader("operator:getitem", role="window")
 def getitem(x: Any, key: Any, /) -> Bound:
     """Integers, slices, `None` and `...`."""
-    return site(Term.sliced, window=indexing.read_window(key, x.ndim)), (x,)
+    has_ellipsis = key is ... or (type(key) is tuple and any([entry is ... for entry in key]))
+    window = indexing.read_window(key, x.ndim)
+    return site(_indexed, window=window, has_ellipsis=has_ellipsis), (x,)
+
+
+def _indexed(x: Term, window: Window, has_ellipsis: bool) -> Term:
+    """An ellipsis makes it another site, since NumPy then gives a view and never a scalar."""
+    return x.sliced(window)
 
 
 @reader("reshape .reshape lax:reshape", role="view")

@@ -115,7 +115,7 @@ def _program(
         inputs = with_unit_axes(promotion, [(form.input, form.shape) for form in forms])
         program = site.program(promotion, inputs, out.input if out else None)
         shapes = infer_shapes(program, [form.shape for form in forms])
-    except (EinfuseError, TypeError) as error:
+    except (EinfuseError, TypeError, ValueError, IndexError) as error:
         raise Refusal(f"is not one that einfuse can do here ({error})") from None
     if out and out.shape != shapes[program.results[0]]:
         raise Refusal("writes to an array of another shape")

@@ -587,7 +587,7 @@ def _bind(
 ) -> tuple[Site, tuple[Any, ...]]:
     try:
         return operation.bind(*args, **kwargs)
-    except (EinfuseError, TypeError, AttributeError) as error:
+    except (EinfuseError, TypeError, AttributeError, ValueError, IndexError) as error:
         raise Refusal(f"has arguments that einfuse does not take ({error})") from None
 
 

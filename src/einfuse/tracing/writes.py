@@ -18,7 +18,7 @@ from einfuse.errors import EinfuseError
 from einfuse.execute.frameworks import NUMPY
 from einfuse.execute.site import Site, check_distinct_elements
 from einfuse.ops.table import OPERATIONS
-from einfuse.program.graph import EVERYTHING, Slice
+from einfuse.program.graph import EVERYTHING, Contraction, Slice
 from einfuse.tracing import handover, views
 from einfuse.tracing.dialect import describe, dialect_of
 from einfuse.tracing.exposure import overlap, span_of
@@ -104,11 +104,16 @@ def _result(
     if is_at_once and outcome.work < trace.small_work and handover.is_ready(outcome, values):
         raise Refusal
     assert outcome.form.dialect
-    if trace.read(target).form.is_tracked and not outcome.form.input.dtype.is_inexact:
-        # What becomes of the target's gradient differs from one spelling to the next.
-        raise Refusal
+    if trace.read(target).form.is_tracked:
+        # Where the old value has no part in the gradient, each spelling has its own rule.
+        if not (outcome.form.input.dtype.is_inexact and any([x is target for x in call.operands])):
+            raise Refusal
     if not outcome.form.dialect.allows_overlap and not call.spelling.is_ours:
-        if any(x is not target and _may_share(x, target) for x in call.operands):
+        # Only a pointwise operation reads each element just before it writes it.
+        sums = any(
+            [isinstance(x, Contraction) and x.terms[1:] for x in outcome.fragment.program.nodes]
+        )
+        if any((sums or x is not target) and _may_share(x, target) for x in call.operands):
             raise Refusal
     is_urgent = trace.secure(outcome, call.operands, values)
     return pending(outcome, tuple(values)), is_urgent

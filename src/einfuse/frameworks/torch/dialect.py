@@ -274,7 +274,11 @@ class Torch(Dialect):
             return self.permute(*axes or range(self.ndim)[::-1])
 
         def copy_(self: Any, source: Any, *options: Any, **named: Any) -> Any:
-            if options or named or getattr(source, "ndim", 0) > self.ndim:
+            # Assignment takes a tensor with no axes as a number, by rules of its own.
+            is_number = (
+                isinstance(source, torch.Tensor) and not source.ndim and source.dtype != self.dtype
+            )
+            if options or named or is_number or getattr(source, "ndim", 0) > self.ndim:
                 return self._recorder.call(
                     _other_spelling(torch.Tensor.copy_), (self, source, *options), named
                 )
