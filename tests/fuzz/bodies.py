@@ -268,8 +268,8 @@ class _Writer:
             return not target or any(re.search(rf"{target[1]} \S+= ", x) for x in self.statements)
         if self.library == "torch" and ".transpose(" in statement:
             return True
-        # torch refuses these for what an in-place change might do to a gradient.
-        return "modified inplace" in str(error) or "modified by an inplace" in str(error)
+        # A library refuses these for what a change in place might do to a gradient.
+        return bool(re.search("modified inplace|by an inplace|through another view", str(error)))
 
     def case(self):
         wanted = len(self.statements) + self.random.choice([2, 3, 5, 8, 12, 16])

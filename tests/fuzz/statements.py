@@ -42,7 +42,7 @@ _UNKNOWN = {
     "numpy torch jax": "{x}.cumsum(0); {x}.min(); {M}.outer({x}, {y}); {x}.prod(0); {x}.tolist()",
     "numpy": "np.add.reduce({x}); np.array({x}); np.sort({x}); np.split({x}, [1]); np.fft.fft({x}).real",
     "torch": "{x}.add({y}, alpha=2); {x}.unbind(); {x}.sort().values; {x}.float(); {x}.relu(); "
-    "({x}.detach() * 2).requires_grad_(); torch.autograd.grad(({x} * {y}).sum(), {y}, retain_graph=True)[0]",
+    "({x}.detach() * 2).requires_grad_(); torch.autograd.grad(({x} * {y}).sum(), {y}, retain_graph=True)[0].contiguous()",
     "jax": "{x}.at[{key}].set(0.5); {x}.at[{key}].add(1); jax.nn.relu({x}); jax.jit(jnp.sin)({x}); "
     "jax.lax.stop_gradient({x}); jax.vmap(jnp.cos)({x}); jax.nn.sigmoid({x})",
     "tensor": "np.sort({x}); {x}.tolist(); {x}.reshape({shape}, copy=True); ef.asarray({x})",

@@ -96,6 +96,10 @@ def may_not_fit(operand: Any) -> bool:
     return not 0 <= operand <= _FITS_ANY_TYPE if type(operand) is int else type(operand) is Sparse
 
 
+def fits_no_type(operand: Any) -> bool:
+    return type(operand) is int and not -(1 << 63) <= operand < 1 << 64
+
+
 def check_integers(program: Program, operands: Sequence[Any], promotion: dtypes.Promotion) -> None:
     """An integer with no type of its own must fit the one that it is to take, unless it may wrap."""
     for position, dtype in _integer_uses(program, promotion):

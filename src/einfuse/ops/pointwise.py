@@ -6,8 +6,11 @@ from inspect import Parameter, Signature
 from math import inf
 from typing import Any
 
+import numpy as np
+
 from einfuse import dtypes
 from einfuse.errors import DTypeError, NumberError
+from einfuse.execute.constants import fits_no_type
 from einfuse.ops.table import OPERATIONS, Bound, composite, reader, site
 from einfuse.program.pointwise import PRIMITIVES, Primitive
 from einfuse.program.terms import Term
@@ -40,9 +43,9 @@ def _enter(name: str, primitive: Primitive) -> None:
 
 
 def _comparable(number: Any, other: Any) -> Any:
-    """To an array of integers, one that fits in no type is as good as infinite."""
-    is_beyond = type(number) is int and not -(1 << 63) <= number < 1 << 64
-    if is_beyond and "int" in str(getattr(other, "dtype", "")):
+    """To NumPy's integers, one that fits in no type is as good as infinite."""
+    dtype = getattr(other, "dtype", None)
+    if fits_no_type(number) and isinstance(dtype, np.dtype) and dtype.kind in "iu":
         return inf if number > 0 else -inf
     return number
 

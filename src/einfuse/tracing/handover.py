@@ -68,6 +68,8 @@ def lent(stand_in: StandIn) -> Any:
     if not trace.is_closed:
         trace.flush("an array is given out")
         trace.exposure.add(stand_in._real)
+        if trace.has_saved:
+            spare(trace, stand_in._real)
     return real_of(stand_in)
 
 

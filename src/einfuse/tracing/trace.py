@@ -343,6 +343,8 @@ class Trace:
                 values[n], is_urgent = snapshot or value, is_urgent or not snapshot
             elif value.form.dialect is None and constants.may_not_fit(operands[n]):
                 assert outcome.form.dialect
+                if constants.fits_no_type(operands[n]):
+                    raise Refusal("was given an integer of more than 64 bits")
                 numbers = [x if constants.is_constant(x) else None for x in operands]
                 try:
                     constants.check_integers(

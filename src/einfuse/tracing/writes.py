@@ -51,7 +51,7 @@ def assign(trace: Trace, target: StandIn, key: Any, source: Any) -> None:
     if trace.is_closed or target._role == "fixed":
         handover.run_library(trace, _SETITEM, args, {})
         return
-    is_basic = views.is_basic(key)
+    is_basic = target._dialect.has_known_views and views.is_basic(key)
     if not _is_real(target):
         with suppress(Refusal):
             if is_basic:
