@@ -55,6 +55,7 @@ FAULTS = {
     "a_huge_integer": ("torch", X, "a + 2; return a + 2**70"),
     "a_huge_integer_compared": ("torch", INTEGERS, "return a < 2**70"),
     "an_index_that_the_standard_refuses": ("standard", X, "a[()] = a * 2"),
+    "a_transposed_result_is_no_view": ("torch", VARIABLE, "return (a.T * 2).detach_(), a.T * 3"),
     "iterating_with_no_length": ("standard", X, "return list(a[0, :] * 2)"),
     "weak_types_stay_weak": ("jax", INTEGERS, "return a + 1.5, a < 1.5"),
 }

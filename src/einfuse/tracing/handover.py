@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from einfuse.memory.devices import CPU
-from einfuse.tracing.dialect import describe, dialect_of
+from einfuse.tracing.dialect import Dialect, describe, dialect_of
 from einfuse.tracing.nesting import is_plain_tuple, leaves, map_leaves, rebuilt
 from einfuse.tracing.reach import NUMBERS
 from einfuse.tracing.spelling import Arguments, Spelling
@@ -43,7 +43,8 @@ def hand_over(
         )
         for item in () if trace.is_closed else given:
             if isinstance(item, StandIn):
-                if lets_out:
+                # Another library's array may be over the same memory, as that from `.numpy()` is.
+                if lets_out or outcome.gave not in (None, item._dialect):
                     lent(item)
             elif dialect_of(item):
                 trace.exposure.add(item)
@@ -128,6 +129,8 @@ class _Library:
         self.given: dict[int, Any] = {}
         """For each array that the library gets, what the body had for it."""
         self.lets_out = False
+        self.gave: Dialect | None = None
+        """That of the arrays in the result."""
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args, kwargs = unwrapped(args, kwargs, self._unwrap)
@@ -149,6 +152,7 @@ class _Library:
         if self.trace.is_closed:
             return result
         if (form := describe(result)) and form.dialect:
+            self.gave = form.dialect
             if self.trace.scope_of(form.dialect).may_wrap():
                 return self.trace.wrap(result, form)
         elif kind is list or is_plain_tuple(result):

@@ -219,7 +219,7 @@ class Torch(Dialect):
         return array.clone()
 
     def permuted(self, array: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
-        return array.permute(*axes)
+        return internals.as_no_view(array.permute(*axes))
 
     def adopt(self, result: torch.Tensor, form: Form) -> torch.Tensor:
         return result.detach() if not form.is_tracked and result.requires_grad else result

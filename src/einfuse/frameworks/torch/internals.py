@@ -78,3 +78,8 @@ has_tangents: Callable[[], bool] = _find("torch._C:_is_fwd_grad_enabled", _perha
 """torch turns this off within the `forward` of an `autograd.Function`."""
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
 _find("torch:Tensor._base")
+
+
+def as_no_view(view: torch.Tensor) -> torch.Tensor:
+    """The same memory and gradient, as a tensor that autograd takes to have no base."""
+    return torch.ops.aten._unsafe_view.default(view, view.shape)  # type: ignore[no-any-return]
