@@ -56,6 +56,7 @@ FAULTS = {
     "a_huge_integer_compared": ("torch", INTEGERS, "return a < 2**70"),
     "an_index_that_the_standard_refuses": ("standard", X, "a[()] = a * 2"),
     "a_transposed_result_is_no_view": ("torch", VARIABLE, "return (a.T * 2).detach_(), a.T * 3"),
+    "a_real_tensor_on_the_left": ("torch", X, "return torch.ones(3, 3).T >= a"),
     "iterating_with_no_length": ("standard", X, "return list(a[0, :] * 2)"),
     "weak_types_stay_weak": ("jax", INTEGERS, "return a + 1.5, a < 1.5"),
 }

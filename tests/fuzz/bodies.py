@@ -99,7 +99,11 @@ class _Writer:
         self.length = random.choice(
             [3, 4, 70, 1400] if not self.always_traces else [3] * 8 + [5, 70]
         )
-        self.length = 1400 if not self.always_traces and random.random() < 0.5 else self.length
+        self.length = (
+            random.choice([1400, 3000])
+            if not self.always_traces and random.random() < 0.5
+            else self.length
+        )
         floats = (
             ["float32"] if is_jax else random.choice([["float64"]] * 2 + [["float32"], DTYPES[1:3]])
         )
@@ -288,6 +292,7 @@ class _Writer:
             statements,
             self.epsilon,
             self.always_traces,
+            self.random.random() < 0.25,
             self.transform,
         )
 

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 import einfuse as ef
+from einfuse.tracing import runner
 
 ROUNDINGS = 4000
 """The generator keeps no statement that moves a value by more than so many, when each earlier value has
@@ -46,6 +47,9 @@ ARRAYS = tuple(KINDS.values())
 class Holder:
     """An object for a body to read and set attributes of."""
 
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
 
 def new(library, seed, shape, dtype):
     """Floats are kept away from zero, and integers are small enough to be indices."""
@@ -66,15 +70,20 @@ def _written(tensor):
     torch.autograd.graph.increment_version(tensor)
 
 
-def _ignore(tensor):
-    pass
+def _helpers(library, *, is_fused):
+    """In a fused function, a temporary from `ef.full` is as one from the arguments' own library."""
+
+    def full(shape, value, dtype):
+        return _FROM_NUMPY[library](np.full(shape, value, dtype))
+
+    return {"written": id, "full": ef.full} if is_fused else {"written": _written, "full": full}
 
 
 def namespace(library):
     names = {"np": np, "torch": torch, "jax": jax, "jnp": jnp, "ef": ef, "Holder": Holder}
     return names | {
         "new": partial(new, library),
-        "written": _written,
+        **_helpers(library, is_fused=False),
         "copy": copy,
         "pickle": pickle,
         "__name__": "case",
@@ -117,6 +126,8 @@ class Case:
     statements: tuple[str, ...]
     epsilon: float = 2.0**-52
     always_traces: bool = True
+    is_impatient: bool = False
+    """Whether positions are kept out of kernels, as they are once earlier calls have kept changing them."""
     transform: str = ""
     """JAX's "jit" or "grad"."""
 
@@ -128,6 +139,7 @@ class Case:
 
     def __str__(self):
         settings = [self.library, self.transform, "EINFUSE_ALWAYS_TRACE=1" * self.always_traces]
+        settings.append("PATIENCE=0" * self.is_impatient)
         return "\n".join([f"# {' '.join(filter(None, settings))}", *self.setup, self.definition])
 
 
@@ -145,7 +157,12 @@ def quietly():
 def difference(case):
     """The first one, or None."""
     always = {"EINFUSE_ALWAYS_TRACE": str(int(case.always_traces))}
-    with quietly(), mock.patch.dict(os.environ, always):
+    patience = (0, 0) if case.is_impatient else runner.PATIENCE
+    with (
+        quietly(),
+        mock.patch.dict(os.environ, always),
+        mock.patch.object(runner, "PATIENCE", patience),
+    ):
         names = namespace(case.library)
         exec(case.definition, names)
         plain, fused = _Run(case, names, names["body"]), ef.fuse(names["body"])
@@ -176,7 +193,7 @@ class _Run:
     def __init__(self, case, names, function):
         self.case, self.error, given = case, None, {}
         exec(compiled("\n".join(case.setup)), names, given)
-        names.update(given, written=_written if function is names["body"] else _ignore)
+        names.update(given, **_helpers(case.library, is_fused=function is not names["body"]))
         variables = {name: x for name, x in given.items() if name[0] == "m" and _is_tracked(x)}
         try:
             result = _transformed(case.transform, function, [given[x] for x in case.arguments])
@@ -198,6 +215,13 @@ class _Run:
             yield f"{relation}: only when {'plain' if relation in ours else 'fused'}"
         for paths in self._losses():
             yield from self._compare_gradients(fused, paths)
+        if self.case.library == "torch":
+            for path in self._tracked():
+                # Each pass frees what it has used, which a later one may need.
+                if self._fails_backward(path):
+                    break
+                if error := fused._fails_backward(path):
+                    yield f"exception of the backward pass from {path}: {error!r} fused"
 
     def _compare(self, path, plain, fused, roundings):
         if type(plain) is not type(fused):
@@ -238,12 +262,25 @@ class _Run:
                 found.add(f"sharing of {one} and {other}")
         return found
 
+    def _tracked(self):
+        first = {id(x): path for path, x in reversed(self.items.items()) if _is_tracked(x)}
+        return [path for path in self.items if path in first.values()]
+
     def _losses(self):
-        """One array alone shows which variables it does not depend on."""
-        tracked = [
-            path for path, x in self.items.items() if _is_tracked(x) and path not in self.variables
-        ]
-        return [tracked[:1], tracked][: len(tracked)] if self.variables else []
+        """One array alone shows what it does not depend on."""
+        tracked = [path for path in self._tracked() if path not in self.variables]
+        return [tracked[:1], tracked][: len(tracked)]
+
+    def _sources(self):
+        """torch can also give the gradient by a result that another was computed from."""
+        return self._tracked() if self.case.library == "torch" else list(self.variables)
+
+    def _fails_backward(self, path):
+        try:
+            self.items[path].backward(torch.ones_like(self.items[path]))
+        except RuntimeError as error:
+            return error
+        return None
 
     def _compare_gradients(self, fused, paths):
         try:
@@ -256,11 +293,11 @@ class _Run:
         except Exception as error:
             yield f"exception of the gradient of {paths}: {error!r} fused"
             return
-        for name, x, y in zip(self.variables, expected, found, strict=True):
+        for name, x, y in zip(self._sources(), expected, found, strict=True):
             yield from self._compare(f"the gradient of {paths} by {name}", x, y, GRADIENT_ROUNDINGS)
 
     def _gradients(self, paths):
-        arrays, variables = [self.items[path] for path in paths], list(self.variables.values())
+        arrays, variables = ([self.items[path] for path in x] for x in (paths, self._sources()))
         seeds = [new(self.case.library, n, x.shape, memory(x).dtype) for n, x in enumerate(arrays)]
         if self.case.library == "torch":
             return torch.autograd.grad(

@@ -114,6 +114,7 @@ class Proposer:
             self.other_write: 2,
             self.unknown_call: 2,
             self.question: 1,
+            self.temporary: 1,
             self.store: 2,
             self.forget: 1,
             self.loop: 0.6,
@@ -315,6 +316,10 @@ class Proposer:
     def unknown_call(self):
         return f"{self.name()} = {self.one_of(_UNKNOWN)}"
 
+    def temporary(self):
+        shape, value = tuple(self.arrays[self.array()].shape), self.pick(0, 0, 1, 2)
+        return f"{self.name()} = full({shape}, {value}, {self.pick(*self.dtypes)!r})"
+
     def question(self):
         return f"log.append({self.one_of(_QUESTIONS)})"
 
@@ -347,7 +352,7 @@ class Proposer:
     def store(self):
         name = self.pick(*self.containers)
         x = self.array()
-        x = self.pick(x, self.expression(x), f"({x}, [{self.expression(x)}])")
+        x = self.pick(x, self.expression(x), f"({x}, [{self.expression(x)}])", f"Holder(u={x} * 2)")
         if isinstance(self.containers[name], list):
             forms = [
                 "{0}.append({1})",

@@ -44,6 +44,16 @@ def is_storing_item(frame: FrameType) -> bool:
     return frame.f_code.co_code[frame.f_lasti] == _STORE_SUBSCR
 
 
+def comparison_in(frame: FrameType) -> str | None:
+    """The symbol of the one that a frame is making."""
+    return _comparisons(frame.f_code).get(frame.f_lasti)
+
+
+@lru_cache(maxsize=1024)
+def _comparisons(code: CodeType) -> dict[int, str]:
+    return {x.offset: x.argval for x in dis.get_instructions(code) if x.opname == "COMPARE_OP"}
+
+
 def is_within_try() -> bool:
     """Whether the body could catch an exception that is raised now. A `with` counts."""
     return any(_package(f) != "einfuse" and _is_covered(f.f_code, f.f_lasti) for f in _frames())

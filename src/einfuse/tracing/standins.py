@@ -16,7 +16,7 @@ from einfuse import dtypes
 from einfuse.memory.borrow import borrow, borrowers
 from einfuse.ops.table import OPERATIONS, Operation, spellings
 from einfuse.program.indexing import read_relayout
-from einfuse.tracing.frames import is_spelled_out
+from einfuse.tracing.frames import comparison_in, is_spelled_out
 from einfuse.tracing.spelling import Attribute, Method, Spelling
 from einfuse.tracing.values import StandIn
 
@@ -35,6 +35,7 @@ _LENDING = frozenset(
     "__cuda_array_interface__ __reduce__ __reduce_ex__ data_ptr ctypes unsafe_buffer_pointer".split()
 )
 _SLOTS = ("_recorder", "_real", "_now", "_link", "_role")
+_MIRRORS = {"__lt__": ">", "__le__": ">=", "__gt__": "<", "__ge__": "<="}
 _OPERATORS = dict(spellings("operator"))
 _NO_KEYWORDS: dict[str, Any] = {}
 _ITERATE = Spelling("iterating", list)
@@ -58,6 +59,8 @@ def stand_in_class(dialect: Dialect, kind: type) -> type[StandIn]:
         if name[0] != "_" or name in special:
             members[name] = _member(dialect, kind, name)
     members |= _operators(dialect, kind)
+    if base is kind:
+        members |= {name: _as_written(members[name], symbol) for name, symbol in _MIRRORS.items()}
     if hasattr(kind, "__iter__") or "__iter__" in names:
         members["__iter__"] = _rows if "__len__" in members else _items
     if hasattr(kind, "__setitem__"):
@@ -70,6 +73,18 @@ def stand_in_class(dialect: Dialect, kind: type) -> type[StandIn]:
         stand_in._recorder.call(LEND, (stand_in,), {}), copy
     )
     return made
+
+
+def _as_written(compare: Callable[[Any, Any], Any], mirror: str) -> Callable[[Any, Any], Any]:
+    """Python turns `array < subclass` round, and the order of the operands decides the result's layout."""
+
+    def method(self: Any, other: Any) -> Any:
+        is_base = type(other) is not type(self) and isinstance(self, type(other))
+        if is_base and comparison_in(sys._getframe(1)) == mirror:
+            return NotImplemented
+        return compare(self, other)
+
+    return method
 
 
 def _rows(self: Any) -> Iterator[Any]:
