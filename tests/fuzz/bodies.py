@@ -99,7 +99,11 @@ class _Writer:
         self.length = random.choice(
             [3, 4, 70, 1400] if not self.always_traces else [3] * 8 + [5, 70]
         )
-        self.length = 1400 if not self.always_traces and random.random() < 0.5 else self.length
+        self.length = (
+            random.choice([1400, 3000])
+            if not self.always_traces and random.random() < 0.5
+            else self.length
+        )
         floats = (
             ["float32"] if is_jax else random.choice([["float64"]] * 2 + [["float32"], DTYPES[1:3]])
         )
@@ -231,6 +235,9 @@ class _Writer:
         if not self.proposer.arrays:
             return False
         statement = self.proposer.statement()
+        if "asarray" in "".join(self.statements) and re.search(" is |resize|writeable", statement):
+            # Within the body, np.asarray(x) has the memory of a stand-in but cannot be that very object.
+            return True
         self._logged = len(self.worlds[0].names["log"])
         before = _fingerprint(self.worlds[0])
         try:
@@ -265,8 +272,8 @@ class _Writer:
             return not target or any(re.search(rf"{target[1]} \S+= ", x) for x in self.statements)
         if self.library == "torch" and ".transpose(" in statement:
             return True
-        # torch refuses these for what an in-place change might do to a gradient.
-        return "is a view and" in str(error) and "modified inplace" in str(error)
+        # A library refuses these for what a change in place might do to a gradient.
+        return bool(re.search("modified inplace|by an inplace|through another view", str(error)))
 
     def case(self):
         wanted = len(self.statements) + self.random.choice([2, 3, 5, 8, 12, 16])
@@ -285,6 +292,7 @@ class _Writer:
             statements,
             self.epsilon,
             self.always_traces,
+            self.random.random() < 0.25,
             self.transform,
         )
 

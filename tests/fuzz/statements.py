@@ -28,7 +28,7 @@ _VIEWS = {
     "numpy torch jax": "{x}.ravel(); {x}.squeeze(); {x}.real; {x}.diagonal(); {x}.flatten(); {x}.conj()",
     "numpy torch standard": "{M}.broadcast_to({x}, (2, *{x}.shape)); {M}.moveaxis({x}, 0, -1)",
     "numpy": "np.asarray({x}); {x}.view(); {x}.astype({x}.dtype, copy=False); np.einsum('...->...', {x})",
-    "torch": "{x}.view({shape}); {x}.contiguous(); {x}.unsqueeze(0); {x}.to({x}.dtype); {x}.data; {x}.t()",
+    "torch": "{x}.view({shape}); {x}.contiguous(); {x}.unsqueeze(0); {x}.to({x}.dtype); ({x} * 1).data; {x}.t()",
     "torch tensor": "{x}.detach(); {x}.detach(); {x}.detach()[{key}]; ({x} * 2).detach()",
 }
 _UNKNOWN = {
@@ -42,7 +42,7 @@ _UNKNOWN = {
     "numpy torch jax": "{x}.cumsum(0); {x}.min(); {M}.outer({x}, {y}); {x}.prod(0); {x}.tolist()",
     "numpy": "np.add.reduce({x}); np.array({x}); np.sort({x}); np.split({x}, [1]); np.fft.fft({x}).real",
     "torch": "{x}.add({y}, alpha=2); {x}.unbind(); {x}.sort().values; {x}.float(); {x}.relu(); "
-    "({x}.detach() * 2).requires_grad_(); torch.autograd.grad(({x} * {y}).sum(), {y}, retain_graph=True)[0]",
+    "({x}.detach() * 2).requires_grad_(); torch.autograd.grad(({x} * {y}).sum(), {y}, retain_graph=True)[0].contiguous()",
     "jax": "{x}.at[{key}].set(0.5); {x}.at[{key}].add(1); jax.nn.relu({x}); jax.jit(jnp.sin)({x}); "
     "jax.lax.stop_gradient({x}); jax.vmap(jnp.cos)({x}); jax.nn.sigmoid({x})",
     "tensor": "np.sort({x}); {x}.tolist(); {x}.reshape({shape}, copy=True); ef.asarray({x})",
@@ -62,8 +62,8 @@ _WRITES = {
     "numpy": "{x}.fill({number}); {x}.sort(); np.copyto({x}, {y}); np.add.at({x}, {indices}, 1); "
     "{x}.flat[0] = 2; np.asarray({x})[...] = {y}; np.add({x}, 1, out={x}, where={x} > 0.77); "
     "{x}.flags.writeable = False; {x}.real = {y}; {x}.resize({x}.size, refcheck=False)",
-    "torch": "{x}.zero_(); {x}.clamp_(0.4, 1.1); {x}.add_({y}, alpha=2); {x}.data.mul_(2); "
-    "{x}.detach().numpy()[...] = 2; {x}.masked_fill_({x} > 0.77, 1); {x}.unsqueeze_(0); {x}.t_(); "
+    "torch": "{x}.zero_(); {x}.clamp_(0.4, 1.1); {x}.add_({y}, alpha=2); {x}.data.mul_(2), written({x}); "
+    "{x}.detach().numpy().fill(2), written({x}); {x}.masked_fill_({x} > 0.77, 1); {x}.unsqueeze_(0); {x}.t_(); "
     "{x}.requires_grad_(); {x}.register_hook(lambda g: g if g is None else g * 2); {x}.detach_()",
     "torch tensor": "{x}.copy_({y}); {x}.fill_({number}); {x}.detach()[...] = {y}",
 }
@@ -114,6 +114,7 @@ class Proposer:
             self.other_write: 2,
             self.unknown_call: 2,
             self.question: 1,
+            self.temporary: 1,
             self.store: 2,
             self.forget: 1,
             self.loop: 0.6,
@@ -315,6 +316,10 @@ class Proposer:
     def unknown_call(self):
         return f"{self.name()} = {self.one_of(_UNKNOWN)}"
 
+    def temporary(self):
+        shape, value = tuple(self.arrays[self.array()].shape), self.pick(0, 0, 1, 2)
+        return f"{self.name()} = full({shape}, {value}, {self.pick(*self.dtypes)!r})"
+
     def question(self):
         return f"log.append({self.one_of(_QUESTIONS)})"
 
@@ -347,7 +352,7 @@ class Proposer:
     def store(self):
         name = self.pick(*self.containers)
         x = self.array()
-        x = self.pick(x, self.expression(x), f"({x}, [{self.expression(x)}])")
+        x = self.pick(x, self.expression(x), f"({x}, [{self.expression(x)}])", f"Holder(u={x} * 2)")
         if isinstance(self.containers[name], list):
             forms = [
                 "{0}.append({1})",
