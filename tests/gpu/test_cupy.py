@@ -133,6 +133,8 @@ def test_a_stream_lasts_until_what_was_borrowed_on_it_is_let_go():
 
 def test_results_and_scratch_come_from_cupys_allocator(monkeypatch):
     arguments, pool = cuda(*mesh()), cupy.get_default_memory_pool()
+    # The first call also tries CuPy's own operations on tiny arrays.
+    assemble(*arguments)
     monkeypatch.setattr(cupy.cuda, "alloc", alloc := Mock(wraps=cupy.cuda.alloc))
     monkeypatch.setattr("einfuse.runtime.cuda.device.Device.allocate", None)
     result = assemble(*arguments)

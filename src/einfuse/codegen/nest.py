@@ -221,8 +221,8 @@ class NestEmitter:
 
 def _identity(reduction: str, dtype: DType) -> float:
     """What a reduction starts from."""
-    if reduction == "add":
-        return 0
+    if reduction in ("add", "multiply"):
+        return int(reduction == "multiply")
     bounds = {"float": (-inf, inf), "bool": (0, 1)}.get(dtype.kind) or dtype.bounds
     return bounds[reduction == "minimum"]
 

@@ -56,6 +56,15 @@ class Numpy(Dialect):
             array = array.base
         return array
 
+    def is_unshared(self, stand_in: StandIn) -> bool:
+        """A view holds a reference to its base. Ours are the stand-in's, its value's, and the call's."""
+        is_whole = (
+            type(stand_in._real) is np.ndarray
+            and stand_in._real.flags.owndata
+            and stand_in._real.flags.writeable
+        )
+        return is_whole and sys.getrefcount(stand_in._real) == 2 + bool(stand_in._now)
+
     def is_constant(self, array: Any) -> bool:
         while isinstance(array, np.ndarray) and not array.flags.writeable:
             array = array.base
@@ -101,6 +110,9 @@ def protocols(dialect: Dialect) -> dict[str, Callable[..., Any]]:
     """Through these, NumPy's functions come to a stand-in."""
 
     def array_ufunc(self: StandIn, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        if method == "at" and (spelling := DIALECT.functions.get(ufunc.at)):
+            self._recorder.call(spelling, args, kwargs)
+            return None
         if method == "__call__":
             return self._recorder.call(DIALECT.spelling(ufunc), args, kwargs)
         return self._recorder.call(

@@ -1,6 +1,7 @@
 """The table of operations. Each chapter enters its own as it is imported."""
 
 from einfuse.ops import (
+    arranging,
     contractions,
     creation,
     joining,
@@ -12,6 +13,7 @@ from einfuse.ops import (
 )
 
 __all__ = [
+    "arranging",
     "contractions",
     "creation",
     "joining",

@@ -8,8 +8,10 @@ from typing import Any
 from einfuse.caches import budgeted
 from einfuse.errors import ArgumentError, NotationError, OperandError, ShapeError
 from einfuse.execute.site import Site
+from einfuse.ops.joining import joined
 from einfuse.ops.subscripts import MAX_SITES, find_site
 from einfuse.ops.table import Bound, composite, reader, site
+from einfuse.program.graph import EVERYTHING
 from einfuse.program.indexing import read_axes, read_integers
 from einfuse.program.statements import Statement, parse_statement
 from einfuse.program.terms import Term
@@ -20,9 +22,17 @@ def einsum(subscripts: Any, /, *operands: Any, **options: Any) -> Bound:
     return find_site(subscripts, operands, **options)
 
 
-@composite("matmul torch:.matmul operator:matmul ef:matmul", autocasts=True, takes_out=True)
+@composite(
+    "matmul linalg.matmul torch:.matmul torch:mm torch:.mm torch:mv torch:.mv operator:matmul ef:matmul",
+    autocasts=True,
+    takes_out=True,
+)
 def matmul(a: Term, b: Term, /) -> Term:
     """The matrix product, as `numpy.matmul`."""
+    return _product(a, b)
+
+
+def _product(a: Term, b: Term) -> Term:
     if not a.rank or not b.rank:
         raise ShapeError(
             "matmul needs operands with at least one axis; multiply by a scalar with *"
@@ -54,6 +64,71 @@ def tensordot(a: Term, b: Term, /, axes: Any = 2) -> Term:
     other = [left[right.index(n)] if n in right else a.rank + n for n in b.labels]
     g, output = a.graph, [label for label in (*a.labels, *other) if label not in left]
     return g.contract(g.common_type([a, b]), [a, b], [a.labels, other], output, rigid=left)
+
+
+@composite("dot .dot", autocasts=True)
+def dot(a: Term, b: Term, /) -> Term:
+    if b.rank > 2:
+        raise ShapeError("a dot with a stack of matrices is not recorded")
+    return _product(a, b)
+
+
+@composite("torch:bmm torch:.bmm", autocasts=True)
+def bmm(a: Term, b: Term, /) -> Term:
+    g, terms = a.graph, [(0, 1, 2)[: a.rank], (0, 2, 3)[: b.rank]]
+    if (a.rank, b.rank) != (3, 3):
+        raise ShapeError("bmm takes two stacks of matrices")
+    return g.contract(g.common_type([a, b]), [a, b], terms, (0, 1, 3), rigid=(0, 2))
+
+
+@composite("vdot")
+def vdot(a: Term, b: Term, /) -> Term:
+    if a.rank != b.rank:
+        raise ShapeError("a vdot of arrays of different shapes is not recorded")
+    g = a.graph
+    return g.contract(g.common_type([a, b]), [a.conj(), b], [a.labels] * 2, (), rigid=a.labels)
+
+
+@composite("vecdot linalg.vecdot")
+def vecdot(a: Term, b: Term, /, *, axis: int = -1) -> Term:
+    g, rank = a.graph, max(a.rank, b.rank)
+    if not -min(a.rank, b.rank) <= axis < 0 and (a.rank != b.rank or not 0 <= axis < rank):
+        raise ShapeError("this vecdot's axis is not recorded")
+    terms, kept = (
+        [range(rank - x.rank, rank) for x in (a, b)],
+        [n for n in range(rank) if n != axis % rank],
+    )
+    return g.contract(g.common_type([a, b]), [a.conj(), b], terms, kept, rigid=(axis % rank,))
+
+
+@composite("outer linalg.outer torch:.outer")
+def outer(a: Term, b: Term, /) -> Term:
+    return a.reshaped((-1, 1)) * b.reshaped((1, -1))
+
+
+@composite("numpy:trace numpy:.trace torch:trace torch:.trace")
+def trace(x: Term, /, *, axis1: int = 0, axis2: int = 1) -> Term:
+    one, other = read_axes([axis1, axis2], x.rank)
+    labels, kept = (
+        [one if n == other else n for n in x.labels],
+        [n for n in x.labels if n not in (one, other)],
+    )
+    return x.graph.contract(x.graph.promotion.of_sum(x.dtype), [x], [labels], kept)
+
+
+@reader("numpy:cross linalg.cross")
+def cross(a: Any, b: Any, /, *, axis: int = -1) -> Bound:
+    if axis != -1 or tuple(a.shape[-1:]) != (3,) or tuple(b.shape[-1:]) != (3,):
+        raise ShapeError("only a cross product along a last axis of 3 is recorded")
+    return site(_crossed), (a, b)
+
+
+def _crossed(a: Term, b: Term) -> Term:
+    def part(x: Term, n: int) -> Term:
+        return x.sliced((*[EVERYTHING] * (x.rank - 1), n % 3))
+
+    parts = [part(a, n + 1) * part(b, n + 2) - part(a, n + 2) * part(b, n + 1) for n in range(3)]
+    return joined(*parts, axis=-1, sizes=None)
 
 
 @reader("lax:dot_general")

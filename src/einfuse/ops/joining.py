@@ -45,13 +45,28 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Bound:
         return site(_flattened, sizes=tuple(sizes)), arrays
     (axis,) = read_axes([axis], min(map(len, shapes)))
     sizes = [operator.index(shape[axis]) for shape in shapes]
-    return site(_joined, axis=axis, sizes=tuple(sizes)), arrays
+    return site(joined, axis=axis, sizes=tuple(sizes)), arrays
 
 
 @reader("stack ef:stack lax:stack", role="join", instead=partial(_by_their_library, stacks=True))
 def stack(arrays: Sequence[Any], /, axis: int = 0) -> Bound:
     """Join arrays of one shape along a new axis."""
-    return site(_joined, axis=read_integers([axis], "axis")[0], sizes=None), _some(arrays)
+    return site(joined, axis=read_integers([axis], "axis")[0], sizes=None), _some(arrays)
+
+
+@reader("hstack", role="join")
+def hstack(arrays: Sequence[Any], /) -> Bound:
+    return concat.bind(arrays, min(_some(arrays)[0].ndim - 1, 1))
+
+
+@reader("vstack", role="join")
+def vstack(arrays: Sequence[Any], /) -> Bound:
+    return (stack if _some(arrays)[0].ndim == 1 else concat).bind(arrays)
+
+
+@reader("column_stack", role="join")
+def column_stack(arrays: Sequence[Any], /) -> Bound:
+    return (stack if _some(arrays)[0].ndim == 1 else concat).bind(arrays, 1)
 
 
 def _some(arrays: Sequence[Any]) -> tuple[Any, ...]:
@@ -62,10 +77,10 @@ def _some(arrays: Sequence[Any]) -> tuple[Any, ...]:
 
 def _flattened(*pieces: Term, sizes: tuple[int, ...]) -> Term:
     flat = [piece.reshaped((size,)) for piece, size in zip(pieces, sizes, strict=True)]
-    return _joined(*flat, axis=0, sizes=sizes)
+    return joined(*flat, axis=0, sizes=sizes)
 
 
-def _joined(*pieces: Term, axis: int, sizes: tuple[int, ...] | None) -> Term:
+def joined(*pieces: Term, axis: int, sizes: tuple[int, ...] | None) -> Term:
     """Pieces that have these sizes along an axis; or with no sizes, stacked along a new one."""
     first, stacks = pieces[0], sizes is None
     if len(ranks := {piece.rank for piece in pieces}) > 1:

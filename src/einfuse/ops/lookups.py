@@ -5,10 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from einfuse import dtypes
-from einfuse.errors import DTypeError, ShapeError
-from einfuse.ops.sizes import length_operand
-from einfuse.ops.table import Bound, reader, site
+from einfuse.errors import DTypeError, IndexingError, ShapeError
+from einfuse.ops.sizes import length_of, length_operand
+from einfuse.ops.table import Bound, composite, reader, site
+from einfuse.program.graph import EVERYTHING
+from einfuse.program.indexing import read_axes
 from einfuse.program.terms import Term
+
+_WHOLE = slice(None)
 
 
 @reader("ef:gather", can_fail=True)
@@ -46,6 +50,102 @@ def _scattered(values: Term, indices: Term, rows: Term) -> Term:
             f"the values have {values.rank} axes, fewer than the indices' {indices.rank}"
         )
     return values.scattered(_as_indices(indices), (*rows.shape, *values.shape[indices.rank :]))
+
+
+@reader("", can_fail=True)
+def index(x: Any, key: Any, /) -> Bound:
+    """Indexing with arrays of integers on neighbouring axes, and whole slices on the rest."""
+    entries = list(key) if type(key) is tuple else [key]
+    places = [n for n, entry in enumerate(entries) if hasattr(entry, "ndim")]
+    others = [entry for entry in entries if not hasattr(entry, "ndim")]
+    is_whole = (
+        all([entry == _WHOLE or entry is ... for entry in others])
+        and ... not in others[: places[0] if places else 0]
+    )
+    if (
+        not places
+        or len(places) > 2
+        or places[-1] - places[0] >= len(places)
+        or not is_whole
+        or len(entries) > x.ndim
+    ):
+        raise IndexingError("this index is not recorded")
+    return site(_indexed, axis=places[0]), (x, *[entries[n] for n in places])
+
+
+def _indexed(x: Term, *indices: Term, axis: int) -> Term:
+    count, rest = len(indices), x.labels[axis + len(indices) :]
+    rows = _wrapped(indices[0], x, axis)
+    if count == 2:
+        # A bad column must not pass for one of the next row.
+        columns, width = (
+            _wrapped(indices[1], x, axis + 1),
+            length_of(x, [axis + 1], dtypes.SIGNED[8]),
+        )
+        is_inside = columns.less(width).bitwise_and(columns.less(0).bitwise_invert())
+        rows = is_inside.where(rows * width + columns, -1)
+    front = x.permuted([*range(axis, axis + count), *range(axis), *rest]) if axis else x
+    found = (front.reshaped((-1, *front.shape[2:])) if count == 2 else front).gathered(rows)
+    leading = range(rows.rank, rows.rank + axis)
+    return (
+        found.permuted([*leading, *range(rows.rank), *range(rows.rank + axis, found.rank)])
+        if axis
+        else found
+    )
+
+
+def _wrapped(indices: Term, x: Term, axis: int) -> Term:
+    """Counted from the start. One that is too negative stays so."""
+    if indices.dtype.kind != "int":
+        raise DTypeError(f"indices of {indices.dtype} are not recorded")
+    indices = indices.cast(dtypes.SIGNED[8])
+    return indices.less(0).where(indices + length_of(x, [axis], indices.dtype), indices)
+
+
+@composite("numpy:take standard:take", can_fail=True)
+def take(x: Term, indices: Term, /, axis: int | None = None) -> Term:
+    if axis is None:
+        return _indexed(x.reshaped((-1,)), indices, axis=0)
+    return _indexed(x, indices, axis=read_axes([axis], x.rank)[0])
+
+
+@reader("numpy:take_along_axis standard:take_along_axis", can_fail=True)
+def take_along_axis(x: Any, indices: Any, /, axis: int = -1) -> Bound:
+    if x.ndim != indices.ndim or axis not in (-1, x.ndim - 1) or x.shape[:-1] != indices.shape[:-1]:
+        raise ShapeError("only a choice along the last axis, with no broadcasting, is recorded")
+    return site(_along_last), (x, indices)
+
+
+def _along_last(x: Term, indices: Term) -> Term:
+    return x.gathered(_wrapped(indices, x, x.rank - 1), x.rank - 1)
+
+
+@reader("numpy:add.at", role="update", can_fail=True)
+def add_at(target: Any, indices: Any, values: Any, /) -> Bound:
+    return site(_added_at), (target, indices, values)
+
+
+def _added_at(target: Term, indices: Term, values: Term) -> Term:
+    if not target.rank or target.graph.common_type([target, values]) != target.dtype:
+        raise DTypeError("an addition in a wider type than the target's is not recorded")
+    spread = values.cast(target.dtype).fitted((*indices.shape, *target.shape[1:]), rigid=True)
+    return target + spread.scattered(_wrapped(indices, target, 0), target.shape)
+
+
+@reader("", role="update")
+def masked_fill(target: Any, mask: Any, value: Any, /) -> Bound:
+    """An assignment of one number under a mask."""
+    if tuple(mask.shape) != tuple(target.shape[: mask.ndim]) or getattr(value, "ndim", 0) != 0:
+        raise ShapeError("this assignment under a mask is not recorded")
+    return site(_filled_under), (target, mask, value)
+
+
+def _filled_under(target: Term, mask: Term, value: Term) -> Term:
+    if mask.dtype != dtypes.BOOL or target.graph.common_type([target, value]) != target.dtype:
+        raise DTypeError("this assignment is not recorded")
+    return mask.sliced((*[EVERYTHING] * mask.rank, *[None] * (target.rank - mask.rank))).where(
+        value, target
+    )
 
 
 def _as_indices(indices: Term) -> Term:

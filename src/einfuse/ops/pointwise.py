@@ -120,6 +120,6 @@ def copy(x: Term, /) -> Term:
     return x
 
 
-@composite("torch:detach torch:.detach ef:.detach lax:stop_gradient", role="view")
+@composite("torch:detach torch:.detach ef:.detach lax:stop_gradient", role="view", gradient="stops")
 def detach(x: Term, /) -> Term:
     return x.detach()

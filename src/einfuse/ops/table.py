@@ -49,6 +49,8 @@ class Operation:
     site: Site | None = None
     arity: int = 0
     """If a call has so many operands and nothing else, `bind` would give that site."""
+    gradient: Literal["flows", "stops", "unknown"] = "flows"
+    """Where it is unknown, a call that needs one is left to the library."""
     instead: Callable[..., Any] | None = None
     """Given a call's arguments, its result if there is a better way than a kernel, or else None."""
 

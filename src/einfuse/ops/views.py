@@ -74,6 +74,37 @@ def matrix_transpose(x: Term, /) -> Term:
     return x.mT
 
 
+@composite("expand_dims torch:unsqueeze torch:.unsqueeze", role="view")
+def expand_dims(x: Term, /, axis: Any) -> Term:
+    rank = x.rank + len(indexing.read_integers(axis, "axes"))
+    new = indexing.read_axes(axis, rank)
+    return x.sliced(tuple([None if n in new else graph.EVERYTHING for n in range(rank)]))
+
+
+@reader("squeeze .squeeze", role="view")
+def squeeze(x: Any, /, axis: Any = None) -> Bound:
+    axes = range(x.ndim) if axis is None else indexing.read_axes(axis, x.ndim)
+    window = [0 if n in axes and size == 1 else graph.EVERYTHING for n, size in enumerate(x.shape)]
+    return site(Term.sliced, window=tuple(window)), (x,)
+
+
+@composite("moveaxis torch:movedim torch:.movedim", role="view")
+def moveaxis(x: Term, /, source: Any, destination: Any) -> Term:
+    moved, places = (indexing.read_axes(axes, x.rank) for axes in (source, destination))
+    if len(moved) != len(places):
+        raise ShapeError(f"the axes {moved} and {places} do not pair up")
+    rest = iter([axis for axis in x.labels if axis not in moved])
+    return x.permuted([moved[places.index(n)] if n in places else next(rest) for n in x.labels])
+
+
+@composite("numpy:flip standard:flip", role="view")
+def flip(x: Term, /, axis: Any = None) -> Term:
+    axes = x.labels if axis is None else indexing.read_axes(axis, x.rank)
+    return x.sliced(
+        tuple([graph.Span(step=-1) if n in axes else graph.EVERYTHING for n in x.labels])
+    )
+
+
 @composite("lax:broadcast_in_dim")
 def broadcast_in_dim(x: Term, /, shape: Sequence[int], broadcast_dimensions: Sequence[int]) -> Term:
     window = [graph.EVERYTHING if n in broadcast_dimensions else None for n in range(len(shape))]

@@ -200,6 +200,10 @@ class Dialect:
         """Makes a stand-in, with nothing of ours set."""
         return stand_in_class(self, form.kind)
 
+    def is_unshared(self, stand_in: StandIn) -> bool:
+        """Whether a real stand-in is the only way to its array's memory."""
+        return False
+
     def is_constant(self, array: Any) -> bool:
         """Whether nothing can write to its memory."""
         return not self.is_mutable

@@ -65,7 +65,10 @@ def work_out(spelling: Spelling, site: Site, question: Question) -> tuple[Outcom
     dialect, device = leader_of(question.everything), _common_device(question.everything)
     program, shapes = _program(site, dialect.of_ours() if spelling.is_ours else dialect, forms, out)
     shows = operation.role in ("window", "view") and not spelling.is_ours
-    meets_gradient = operation.name != "detach" and any([form.is_tracked for form in forms])
+    meets_gradient = operation.gradient != "stops" and any([form.is_tracked for form in forms])
+    # JAX does not show which arrays it is differentiating.
+    if operation.gradient == "unknown" and (meets_gradient or not dialect.is_mutable):
+        raise Refusal("has no derivative in einfuse")
     is_tracked = meets_gradient and dialect.framework.is_recording()
     if shows and meets_gradient and not is_tracked:
         raise Refusal("takes a view while gradients are off")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ import numpy as np
 
 from einfuse import caches
 from einfuse.errors import CopyError
+from einfuse.ops.table import OPERATIONS
 from einfuse.tracing import handover
 from einfuse.tracing.outcomes import Refusal
 from einfuse.tracing.spelling import Spelling
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 LONG_FIRST_AXIS, LONG_AXIS = 64, 512
 """Past these, an axis is not one that a kernel would hold whole."""
 _WHOLE = slice(None)
+_INDEXING = Spelling("indexing", operator.getitem, OPERATIONS["index"])
 _POSITIONS = frozenset([int, type(None)])
 
 _seen: dict[Hashable, tuple[Outcome, Callable[..., Any]]] = {}
@@ -45,6 +48,8 @@ def is_basic(key: Any) -> bool:
 
 def show(trace: Trace, spelling: Spelling, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     assert spelling.operation
+    if spelling.operation.role == "window" and not is_basic(args[1]) and _indexes_as_numpy(args[0]):
+        return trace.record(_INDEXING, *trace.bind(_INDEXING, args, kwargs), args, kwargs)
     parent, is_window = args[0] if args else None, spelling.operation.role == "window"
     if (
         not isinstance(parent, StandIn)
@@ -87,6 +92,13 @@ def show(trace: Trace, spelling: Spelling, args: tuple[Any, ...], kwargs: dict[s
         # A write to it could not reach its parent.
         view._role = "fixed"
     return view
+
+
+def _indexes_as_numpy(array: Any) -> bool:
+    """JAX clamps an index that is out of range."""
+    return (
+        isinstance(array, StandIn) and array._dialect.is_mutable and array._dialect.has_known_views
+    )
 
 
 def tie(trace: Trace, view: StandIn, parent: StandIn) -> None:

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 _GETITEM = Spelling("indexing", operator.getitem, OPERATIONS["getitem"])
 _SETITEM = Spelling("assignment", operator.setitem, writes=True)
+_UNDER_MASK = Spelling("assignment", operator.setitem, OPERATIONS["masked_fill"], writes=True)
 _HALF_RANGE = 65504
 
 
@@ -52,6 +53,10 @@ def assign(trace: Trace, target: StandIn, key: Any, source: Any) -> None:
         handover.run_library(trace, _SETITEM, args, {})
         return
     is_basic = target._dialect.has_known_views and views.is_basic(key)
+    if "bool" in str(getattr(key, "dtype", "")) and target._dialect.is_mutable:
+        with suppress(Refusal):
+            update(trace, Update(_UNDER_MASK, *trace.bind(_UNDER_MASK, args, {}), args, {}), target)
+            return
     if not _is_real(target):
         with suppress(Refusal):
             if is_basic:
@@ -73,7 +78,7 @@ def assign(trace: Trace, target: StandIn, key: Any, source: Any) -> None:
 def update(trace: Trace, call: Update, target: Any) -> Any:
     if not isinstance(target, StandIn) or target._recorder is not trace or target._role == "fixed":
         raise Refusal("writes to an array that is not an argument or a temporary")
-    if not _is_real(target):
+    if not _is_real(target) or _may_be_replaced(trace, target):
         with suppress(Refusal):
             links = _links(target)
             value, is_urgent = _result(trace, call, target)
@@ -90,6 +95,11 @@ def update(trace: Trace, call: Update, target: Any) -> Any:
         return target
     _by_library(trace, call.spelling, call.args, call.kwargs, target._real)
     return target
+
+
+def _may_be_replaced(trace: Trace, target: StandIn) -> bool:
+    """Whether nothing else has its array, so that a write to all of it can wait, and give it another."""
+    return target._dialect.is_unshared(target) and target._real.size >= trace.small_work
 
 
 def _is_real(target: StandIn) -> bool:

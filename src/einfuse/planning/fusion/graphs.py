@@ -9,12 +9,15 @@ from math import inf
 from einfuse.planning.fusion.choice import Choice, arithmetic_cycles, choose_stage
 from einfuse.planning.fusion.trees import Tree, spill_cycles
 from einfuse.planning.stages.draft import Group
-from einfuse.planning.stages.places import Place
+from einfuse.planning.stages.places import Place, in_memory
 from einfuse.planning.steps.step import Space, Step, Value
-from einfuse.planning.target import Settings
+from einfuse.planning.target import Gpu, Settings
 from einfuse.program.graph import Label
 
 LARGEST_BATCH_GROUP = 400
+LONG_RUN = 16
+"""Along so many elements side by side, vectors would lie the same way in scratch as in a result."""
+MOST_RELUCTANCE = 2
 MANY_STEPS = 12
 """Past this, separate stages are priced only if the fused one is far from the arithmetic's cost."""
 
@@ -22,7 +25,25 @@ MANY_STEPS = 12
 def choose_stages(
     steps: Sequence[Step], space: Space, settings: Settings, to_beat: float = inf
 ) -> Choice:
-    return _Fusion(steps, space, settings).choose(to_beat)
+    homes = {} if isinstance(settings.target, Gpu) else _results_as_homes(steps, space)
+    kept = [step for step in steps if step not in homes]
+    fusion = _Fusion(kept, space, settings)
+    fusion.homes |= {copy.factors[0]: place for copy, place in homes.items()}
+    return fusion.choose(to_beat)
+
+
+def _results_as_homes(steps: Sequence[Step], space: Space) -> dict[Step, Place]:
+    """Copies to a result that can go, since the value is as well made there and read from there."""
+    found: dict[Value, tuple[Step, Place]] = {}
+    for step in steps:
+        view, (source, *others) = step.result.view, step.factors or (step.result,)
+        is_copy = step.body is None and not (others or step.summed or step.adds)
+        if view and is_copy and source.is_movable and set(source.labels) == set(view.strides):
+            place = in_memory(view, space)
+            is_same = source.dtype == step.dtype == view.dtype == view.dtype.arithmetic.real
+            if is_same and place.run and space.sizes[place.run[-1]] >= LONG_RUN:
+                found.setdefault(source, (step, place))
+    return dict(found.values())
 
 
 class _Fusion:
@@ -41,8 +62,9 @@ class _Fusion:
         batch, total = self._batch(), Choice(0, ())
         for steps, is_batched in self._phases(batch):
             choice = self._whole(steps, batch) if is_batched and len(steps) > 1 else Choice(inf, ())
-            if self._may_beat(steps, choice.cycles):
-                choice = min(choice, self._separately(steps, choice.cycles), key=lambda c: c.cycles)
+            if self._may_beat(steps, to_save := choice.cycles / self._reluctance(steps)):
+                apart = self._separately(steps, to_save)
+                choice = apart if apart.blockings else choice
             for blocking in choice.blockings:
                 self.homes |= blocking.draft.exports
             total = total.then(choice)
@@ -119,15 +141,23 @@ class _Fusion:
         )
         return choose_stage(group, self.settings, inf)
 
+    def _spilled(self, steps: Sequence[Step]) -> list[Value]:
+        """The intermediates that separate stages would have to store whole."""
+        inside, roots = set(steps), [tree[-1].result.whole for tree in self._trees(steps)]
+        return [
+            v for v in dict.fromkeys(roots) if v.view is None and inside.issuperset(self.readers[v])
+        ]
+
+    def _reluctance(self, steps: Sequence[Step]) -> float:
+        """Each stage is priced as if it had the caches to itself, and its memory were already mapped."""
+        size = sum(self.space.volume(v.labels) * v.dtype.size for v in self._spilled(steps))
+        return 1 + min(size / self.settings.target.l3_bytes, MOST_RELUCTANCE)
+
     def _may_beat(self, steps: Sequence[Step], cycles: float) -> bool:
         """Whether separate stages could be faster than this."""
         if cycles < self.settings.target.task_cycles:
             return False
-        inside = set(steps)
-        roots = [tree[-1].result.whole for tree in self._trees(steps)]
-        spilled = [
-            v for v in dict.fromkeys(roots) if v.view is None and inside.issuperset(self.readers[v])
-        ]
+        spilled = self._spilled(steps)
         floor = sum(arithmetic_cycles(step, self.space, self.settings) for step in steps)
         margin = 2.5 if len(steps) > MANY_STEPS else 1.2
         return margin * (floor + spill_cycles(spilled, self.space, self.settings)) < cycles

@@ -20,6 +20,8 @@ SLOWEST_BLOCK_CYCLES = 1 << 28
 TILE_ROWS = 6
 UNBLOCKED_SUM_FACTOR = 4
 """A sum inside a fused chain cannot be blocked. It may be this many blocks long."""
+GRAPH_SUM_FACTOR = 16
+"""The same where a value has several readers, and the other way is to store all of it."""
 SHRINK_WORTH = 6
 """Halving the footprint is worth making the work larger by this root of two."""
 
@@ -99,7 +101,8 @@ class _Search:
             if action.vector and action.vector[0] in action.summed:
                 limit *= action.lanes
             if not set(action.summed) & set(self.order):
-                limit *= UNBLOCKED_SUM_FACTOR
+                is_graph = self.draft.group.batch is not None
+                limit *= GRAPH_SUM_FACTOR if is_graph else UNBLOCKED_SUM_FACTOR
             if volume(action.summed, blocks) > limit:
                 found.append(action)
         return found

@@ -90,6 +90,8 @@ class Model:
         is_streaming = steps <= STREAMING_REUSE * largest
         self.run_start = self.target.run_start_bytes * (UNAIDED_RUN_FACTOR if is_streaming else 1)
         self.written = [action.places[0] for action in self.actions if action.places[0].view]
+        self._first_use = {p.view: action for action in self.actions[::-1] for p in action.places}
+        """Later actions find the block in cache."""
         self.crowd = self._crowd()
         self._known: list[dict[tuple[int, ...], _Block]] = [{} for _ in self.actions]
 
@@ -152,7 +154,8 @@ class Model:
         known = self._known[position].get(key)
         if known is None:
             scratch = sum([self._bytes(p, blocks) for p in action.places if p.view is None])
-            touches = [self._touch(action, p, blocks) for p in action.places if p.view is not None]
+            fetched = [p for p in action.places if p.view and self._first_use[p.view] is action]
+            touches = [self._touch(action, p, blocks) for p in fetched]
             is_deep = len(action.places) > 2 and volume(action.summed, blocks) >= SHALLOW_SUM
             exposed = NEAR_EXPOSED_IN_SUMS if is_deep else NEAR_EXPOSED
             known = _Block(action_cycles(action, blocks, self.target), scratch, touches, exposed)

@@ -13,7 +13,7 @@ from einfuse.planning.steps.step import Step, Value
 
 MAX_PRODUCT_FACTORS = 4
 """More factors in a sum save a trip through scratch, and crowd the registers."""
-MAX_FACTORS, MAX_OPERATIONS = 8, 24
+MAX_FACTORS, MAX_OPERATIONS = 16, 32
 
 
 def inline(steps: Sequence[Step]) -> list[Step]:
