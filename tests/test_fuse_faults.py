@@ -77,6 +77,7 @@ FAULTS = {
         "v = a.erf(); return v, torch.where(v > 0.5, a, 0.0)",
     ),
     "the_standard_rebinds_a_product": ("standard", X, "a @= a.mT; return a"),
+    "a_huge_integer_assigned": ("torch", X, "v = a.double() * 2; v[...] = 2**70; return v"),
     "iterating_with_no_length": ("standard", X, "return list(a[0, :] * 2)"),
     "weak_types_stay_weak": ("jax", INTEGERS, "return a + 1.5, a < 1.5"),
 }
