@@ -101,7 +101,7 @@ def vecdot(a: Term, b: Term, /, *, axis: int = -1) -> Term:
     return g.contract(g.common_type([a, b]), [a.conj(), b], terms, kept, rigid=(axis % rank,))
 
 
-@composite("outer linalg.outer torch:.outer")
+@composite("outer numpy:linalg.outer standard:linalg.outer torch:.outer")
 def outer(a: Term, b: Term, /) -> Term:
     return a.reshaped((-1, 1)) * b.reshaped((1, -1))
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from math import inf
 from typing import Any
 
 from einfuse.dtypes import BOOL, SIGNED, DType
@@ -90,10 +90,16 @@ def argmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Bou
 
 def _searching(x: Any, axis: int | None, keepdims: bool, which: str) -> Bound:
     if axis is None and x.ndim != 1:
-        raise ShapeError("the position in a flattened array is not recorded")
+        if keepdims:
+            raise ShapeError("a position in a flattened array that keeps its axes is not recorded")
+        return site(_flat_position, which=which), (x, positions_operand(math.prod(x.shape)))
     (axis,) = read_axes([axis or 0], x.ndim)
     positions = positions_operand(x.shape[axis])
     return site(_position, axis=axis, keepdims=bool(keepdims), which=which), (x, positions)
+
+
+def _flat_position(x: Term, positions: Term, which: str) -> Term:
+    return _position(x.reshaped((-1,)), positions, 0, False, which)
 
 
 def _position(x: Term, positions: Term, axis: int, keepdims: bool, which: str) -> Term:
@@ -185,7 +191,7 @@ def _norm(x: Term, order: Any, axis: Any, keepdims: bool) -> Term:
     x = x.cast(x.graph.promotion.inexact(x.dtype))
     if order == 2:
         return _root(_squares(x, axis, keepdims)).cast(x.dtype.real)
-    if order not in (1, inf):
+    if order not in (1, math.inf):
         raise ShapeError(f"a norm of order {order} is not recorded")
     return _reduced(x.abs(), axis, keepdims, x.dtype.real, "add" if order == 1 else "maximum")
 

@@ -126,7 +126,8 @@ class Dialect:
 
     def miniature(self, form: Form) -> Any:
         """An array that the library treats as it would one of this form, with axes of 2 at the most."""
-        shape = tuple([min(extent, 2) for extent in form.shape])
+        # A cross product needs its three.
+        shape = tuple([extent if extent <= 3 else 2 for extent in form.shape])
         dtype, _, dense = layouts.dense(form.input.dtype, shape, form.axis_order)
         moves = zip(dense, form.strides, shape, strict=True)
         strides = [step if own or extent < 2 else 0 for step, own, extent in moves]
