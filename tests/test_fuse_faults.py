@@ -57,6 +57,41 @@ FAULTS = {
     "an_index_that_the_standard_refuses": ("standard", X, "a[()] = a * 2"),
     "a_transposed_result_is_no_view": ("torch", VARIABLE, "return (a.T * 2).detach_(), a.T * 3"),
     "a_real_tensor_on_the_left": ("torch", X, "return torch.ones(3, 3).T >= a"),
+    "two_backward_passes_through_a_sum": ("torch", VARIABLE, "v = a + a; return v, -v"),
+    "a_whole_assignment_leaves_a_zero_gradient": (
+        "torch",
+        VARIABLE,
+        "v = a * 2; v[:] = 1; return v",
+    ),
+    "a_comparison_in_place_joins_the_graph": ("torch", VARIABLE, "return (a.detach() * 2).ge_(a)"),
+    "a_temporary_with_no_axes": ("numpy", X, "return full((), 1, 'float32')"),
+    "a_temporary_under_errstate": (
+        "numpy",
+        X,
+        "with np.errstate(all='raise'): return full((3,), 1, 'float32')",
+    ),
+    "a_temporary_of_the_standard": ("standard", X, "return full((3,), 1, 'float32')"),
+    "a_comparison_frees_no_graph": (
+        "torch",
+        VARIABLE,
+        "v = a.erf(); return v, torch.where(v > 0.5, a, 0.0)",
+    ),
+    "the_standard_rebinds_a_product": ("standard", X, "a @= a.mT; return a"),
+    "a_view_held_across_a_cut": (
+        "torch",
+        VARIABLE,
+        "v = a.sigmoid(); w = (v * 2).detach(); t = sum(a[i % 3] / 8 for i in range(80)); w = w + w; return v, w, t",
+    ),
+    "a_comparison_shares_no_node": (
+        "torch",
+        VARIABLE,
+        "v = a.abs(); w = torch.where(v > 0.77, 1.0, a); v = v + a; return v, w",
+    ),
+    "a_resized_out": (
+        "torch",
+        X,
+        "v = a[0]; w = a[1] * 2; v + w; torch.matmul(w, w, out=v); return v * 2",
+    ),
     "iterating_with_no_length": ("standard", X, "return list(a[0, :] * 2)"),
     "weak_types_stay_weak": ("jax", INTEGERS, "return a + 1.5, a < 1.5"),
 }

@@ -318,7 +318,9 @@ class Proposer:
 
     def temporary(self):
         shape, value = tuple(self.arrays[self.array()].shape), self.pick(0, 0, 1, 2)
-        return f"{self.name()} = full({shape}, {value}, {self.pick(*self.dtypes)!r})"
+        # JAX's own arrays are rebound by `+=`, where a temporary is written.
+        ending = " * 1" * (self.library == "jax")
+        return f"{self.name()} = full({shape}, {value}, {self.pick(*self.dtypes)!r}){ending}"
 
     def question(self):
         return f"log.append({self.one_of(_QUESTIONS)})"

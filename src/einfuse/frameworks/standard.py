@@ -84,6 +84,9 @@ class _Standard(_Exporter):
     def adopt(self, result: Any, form: Form) -> Any:
         return self.module.from_dlpack(result)  # type: ignore[union-attr]
 
+    def kind_of_ours(self, rank: int, dtype: Any) -> type:
+        return type(self.module.asarray(0))  # type: ignore[union-attr]
+
     def members(self, kind: type) -> dict[str, Any]:
         namespace = _Namespace(self)
         return {"__array_namespace__": lambda *_, **__: namespace}

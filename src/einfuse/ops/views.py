@@ -120,8 +120,13 @@ def _fitted(values: Term, like: Term) -> Term:
     return values.astype(like.dtype).fitted(like.shape, rigid=True)
 
 
-def written_through(views: Sequence[Program], base: graph.Input, values: graph.Input) -> Program:
-    """The new value of an array, once some values are written to a view of a view of it."""
+def written_through(
+    views: Sequence[Program], base: graph.Input, values: graph.Input, *, reads_base: bool
+) -> Program:
+    """The new value of an array, once some values are written to a view of a view of it.
+
+    With `reads_base`, an old value that is wholly overwritten has a gradient of zero, and not none.
+    """
     g = Graph([base, values])
     path, (part, new) = [], g.inputs
     for view in views:
@@ -136,7 +141,10 @@ def written_through(views: Sequence[Program], base: graph.Input, values: graph.I
             new = new.reshaped(whole.shape)
         elif isinstance(node, graph.Contraction):
             new = new.permuted([node.output.index(axis) for axis in whole.labels])
-    return g.finish([new])
+    program = g.finish([new])
+    if reads_base and 0 not in program.needed:
+        return g.finish([g.full(0, new.dtype, new.shape).where(g.inputs[0], new)])
+    return program
 
 
 def _viewed(x: Term, node: graph.Node) -> Term:

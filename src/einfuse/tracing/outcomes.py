@@ -20,6 +20,7 @@ from einfuse.execute.site import Site, with_unit_axes
 from einfuse.memory import layouts
 from einfuse.memory.devices import CPU
 from einfuse.memory.view import RawView
+from einfuse.ops.creation import full
 from einfuse.ops.joining import FEW_BLOCKS
 from einfuse.ops.views import written_through
 from einfuse.program import graph
@@ -73,13 +74,18 @@ def work_out(spelling: Spelling, site: Site, question: Question) -> tuple[Outcom
     if shows and meets_gradient and not is_tracked:
         raise Refusal("takes a view while gradients are off")
 
-    outcomes, ours = [], dialect.of_ours()
+    # A temporary is an array of the arguments' own library, even if it has no axes.
+    is_temporary = operation is full and dialect.has_arithmetic
+    outcomes, ours = [], dialect if is_temporary else dialect.of_ours()
     for result in program.results:
         dtype, shape = program.nodes[result].dtype, shapes[result]
         strides = layouts.dense(
             dtype, shape, range(len(shape))[:: -1 if site.order == "F" else 1]
         ).strides
-        kind, described = ours.kind_of_ours(len(shape), dtype), Input(dtype, len(shape))
+        kind, described = (
+            ours.kind_of_ours(len(shape) or is_temporary, dtype),
+            Input(dtype, len(shape)),
+        )
         form = form_of(
             ours, kind, described, shape, strides, device, is_tracked and dtype.is_inexact
         )
@@ -251,7 +257,11 @@ def _only_moves(node: graph.Node, program: Program) -> bool:
 @budgeted(2048)
 def put_outcome(views: tuple[Outcome, ...], base: Form, values: Form) -> Outcome:
     """For writing some values to a view of a view of a pending array."""
-    program = written_through([view.fragment.program for view in views], base.input, values.input)
+    is_partial = any(view.role == "window" for view in views)
+    path = [view.fragment.program for view in views]
+    program = written_through(
+        path, base.input, values.input, reads_base=is_partial and base.is_tracked
+    )
     try:
         infer_shapes(program, [base.shape, values.shape])
     except EinfuseError as error:
@@ -260,7 +270,6 @@ def put_outcome(views: tuple[Outcome, ...], base: Form, values: Form) -> Outcome
     form = form_of(
         base.dialect, base.kind, base.input, base.shape, base.strides, base.device, is_tracked
     )
-    is_partial = any(view.role == "window" for view in views)
     return Outcome("put", fragment_of(program), form, "put" if is_partial else "value")
 
 

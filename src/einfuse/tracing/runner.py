@@ -116,7 +116,7 @@ class Runner:
         group: list[Value] = []
         saved: set[Value] = set()
         for root in sorted(roots, key=lambda root: root.serial):
-            own = {value for value in cone([root]) if value.form.is_tracked}
+            own = _graph_of(root)
             joins = (
                 not own
                 or not any([x.form.is_tracked for x in group])
@@ -141,6 +141,8 @@ class Runner:
             self._together(group)
 
     def _redo(self, value: Value) -> None:
+        if unsettled := [operand for operand in value.operands if operand.operands]:
+            self._in_groups(unsettled)
         value.settle(value.redo(*[operand.array for operand in value.operands]))
 
     def _in_pieces(
@@ -194,6 +196,15 @@ class Runner:
         if value.operands:
             self._together([value])
         target[...] = value.array
+
+
+def _graph_of(root: Value) -> set[Value]:
+    """The pending values that a gradient of the root passes through."""
+    found = {root} if root.form.is_tracked else set()
+    for value in reversed(cone(found)):
+        if value in found:
+            found.update([x for x in value.operands if x.operands and x.form.is_tracked])
+    return found
 
 
 def _home(value: Value) -> Hashable:

@@ -191,6 +191,8 @@ class Trace:
         like = max(own, key=lambda form: form.device not in ("", CPU) and bool(form.shape))
         if device is not None and parse_device(device) != (like.device or CPU):
             return None
+        if self.mode() is None and not self.scope_of(dialect).may_wrap():
+            return None
         with self.aside():
             model = dialect.array(np.zeros(()), replace(like, is_tracked=False))
         with self.lock:
@@ -318,7 +320,7 @@ class Trace:
             key.append(value.form)
         key.append(mode := self.mode())
         if (found := _outcomes.get(known_as := tuple(key))) is None:
-            if mode is None:
+            if mode is None and spelling.operation is not full:
                 raise Refusal("is called in a mode that only its library knows")
             forms, written = [value.form for value in values], None if out is None else key[2]
             call = handover.substituting(spelling.function, args, kwargs, [*operands, out])

@@ -78,6 +78,8 @@ def assign(trace: Trace, target: StandIn, key: Any, source: Any) -> None:
 def update(trace: Trace, call: Update, target: Any) -> Any:
     if not isinstance(target, StandIn) or target._recorder is not trace or target._role == "fixed":
         raise Refusal("writes to an array that is not an argument or a temporary")
+    if call.spelling.function is operator.imatmul and not target._dialect.has_known_views:
+        raise Refusal("may give a new array in its library")
     if not _is_real(target) or _may_be_replaced(trace, target):
         with suppress(Refusal):
             links = _links(target)
@@ -94,6 +96,8 @@ def update(trace: Trace, call: Update, target: Any) -> Any:
         _store(trace, value, target._real)
         return target
     _by_library(trace, call.spelling, call.args, call.kwargs, target._real)
+    # torch resizes an `out` that has another shape.
+    target._now = None if target._real is not None else target._now
     return target
 
 
@@ -114,10 +118,11 @@ def _result(
     if is_at_once and outcome.work < trace.small_work and handover.is_ready(outcome, values):
         raise Refusal
     assert outcome.form.dialect
-    if trace.read(target).form.is_tracked:
-        # Where the old value has no part in the gradient, each spelling has its own rule.
-        if not (outcome.form.input.dtype.is_inexact and any([x is target for x in call.operands])):
-            raise Refusal
+    # Where an operand or the old value has no part in the gradient, each spelling has its own rule.
+    if not outcome.form.input.dtype.is_inexact and any([x.form.is_tracked for x in values]):
+        raise Refusal
+    if trace.read(target).form.is_tracked and not any([x is target for x in call.operands]):
+        raise Refusal
     if not outcome.form.dialect.allows_overlap and not call.spelling.is_ours:
         # Only a pointwise operation reads each element just before it writes it.
         sums = any(

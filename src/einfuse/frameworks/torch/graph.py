@@ -50,8 +50,17 @@ def run(program: Program, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     if is_watched() or is_in_forward_mode() or any(map(is_opaque, tensors)):
         return _Anywhere.apply(program, *tensors)  # type: ignore[no-any-return]
     if any(map(needs_gradient, tensors)):
-        return _Eagerly.apply(program, *tensors)  # type: ignore[no-any-return]
+        return _Eagerly.apply(program, *_with_fewest_edges(program, tensors))  # type: ignore[no-any-return]
     return run_kernel(program, tensors)
+
+
+def _with_fewest_edges(program: Program, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """A backward pass frees all of the graph that it can get to, even where it has no gradient to give."""
+    wanted = tuple([tensor.requires_grad for tensor in tensors])
+    reached = reached_inputs(program, wanted, program.differentiable)
+    if reached == wanted or not any(reached):
+        return tensors
+    return [x if has else x.detach() for x, has in zip(tensors, reached, strict=True)]
 
 
 @torch.library.custom_op("einfuse::run", mutates_args=(), device_types=("cpu", "cuda"))
@@ -131,6 +140,9 @@ class _Eagerly(torch.autograd.Function):
             for n, t in enumerate(tensors)
         ]
         _remember(ctx, program, kept, results)
+        if needed.isdisjoint(range(len(tensors))):
+            # As with torch's own sums, a backward pass then frees nothing, and can be made again.
+            ctx.spared = kept
         return results
 
     @staticmethod
