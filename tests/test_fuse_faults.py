@@ -92,6 +92,7 @@ FAULTS = {
         X,
         "v = a[0]; w = a[1] * 2; v + w; torch.matmul(w, w, out=v); return v * 2",
     ),
+    "a_huge_integer_assigned": ("torch", X, "v = a.double() * 2; v[...] = 2**70; return v"),
     "iterating_with_no_length": ("standard", X, "return list(a[0, :] * 2)"),
     "weak_types_stay_weak": ("jax", INTEGERS, "return a + 1.5, a < 1.5"),
 }

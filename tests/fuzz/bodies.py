@@ -22,21 +22,8 @@ import numpy as np
 
 import einfuse as ef
 from tests.fuzz import interpreter
-from tests.fuzz.comparison import (
-    ARRAYS,
-    KINDS,
-    ROUNDINGS,
-    Case,
-    Holder,
-    are_close,
-    compiled,
-    difference,
-    memory,
-    namespace,
-    quietly,
-    shrunk,
-    walk,
-)
+from tests.fuzz.arrays import ARRAYS, KINDS, Holder, memory, namespace, walk
+from tests.fuzz.comparison import ROUNDINGS, Case, are_close, compiled, difference, quietly, shrunk
 from tests.fuzz.statements import DTYPES, Proposer, guarded
 
 SHARES = {"numpy": 45, "torch": 33, "tensor": 12, "standard": 8, "jax": 2}
@@ -113,7 +100,7 @@ class _Writer:
             floats = ["float32"]
         self.epsilon = max(float(np.finfo(name).eps) for name in floats)
         self.proposer = Proposer(random, self.library, self.dtypes)
-        self.setup, self.arguments, self.statements = [], [], ["log = []"]
+        self.setup, self.arguments, self.statements, self._logged = [], [], ["log = []"], 0
         self._write_setup()
         if self.library == "standard":
             self.statements.append("xp = a0.__array_namespace__()")

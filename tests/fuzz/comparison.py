@@ -1,17 +1,14 @@
 """Runs a function's source text plain and fused, and says how the two runs differ."""
 
-import copy
 import os
-import pickle
 import warnings
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from itertools import combinations
 from textwrap import indent
 from unittest import mock
 
-import array_api_strict
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,101 +16,13 @@ import torch
 
 import einfuse as ef
 from einfuse.tracing import runner
+from tests.fuzz.arrays import ARRAYS, Holder, helpers, memory, namespace, new, walk
 
 ROUNDINGS = 4000
 """The generator keeps no statement that moves a value by more than so many, when each earlier value has
 been moved by a few. So this bounds the effect of rounding, in units of the case's coarsest type."""
 GRADIENT_ROUNDINGS = 10 * ROUNDINGS
 """A gradient is a sum of products of such values, and the generator does not measure it."""
-
-_FROM_NUMPY = {
-    "numpy": lambda x: x,
-    "torch": torch.from_numpy,
-    "jax": jnp.asarray,
-    "tensor": ef.asarray,
-    "standard": array_api_strict.asarray,
-}
-_STANDARD = type(array_api_strict.asarray(0))
-KINDS = {
-    "numpy": (np.ndarray, np.generic),
-    "torch": torch.Tensor,
-    "jax": jax.Array,
-    "tensor": ef.Tensor,
-    "standard": _STANDARD,
-}
-ARRAYS = tuple(KINDS.values())
-
-
-class Holder:
-    """An object for a body to read and set attributes of."""
-
-    def __init__(self, **attributes):
-        vars(self).update(attributes)
-
-
-def new(library, seed, shape, dtype):
-    """Floats are kept away from zero, and integers are small enough to be indices."""
-    random = np.random.default_rng(seed)
-    if (kind := np.dtype(dtype).kind) in "fc":
-        values = random.uniform(0.3, 1.5, shape) * random.choice([1, 1, (-1) ** seed], shape)
-        values = values + 1j * random.uniform(0.3, 1, shape) if kind == "c" else values
-    else:
-        values = random.integers(0, 2 if kind == "b" else 3, shape)
-    return _FROM_NUMPY[library](np.array(values, dtype))
-
-
-def _written(tensor):
-    """Tells torch of a write that it cannot see, so that it refuses a gradient which that would spoil.
-
-    Only the plain run does so, since a fused function has to cope by itself.
-    """
-    torch.autograd.graph.increment_version(tensor)
-
-
-def _helpers(library, *, is_fused):
-    """In a fused function, a temporary from `ef.full` is as one from the arguments' own library."""
-
-    def full(shape, value, dtype):
-        return _FROM_NUMPY[library](np.full(shape, value, dtype))
-
-    return {"written": id, "full": ef.full} if is_fused else {"written": _written, "full": full}
-
-
-def namespace(library):
-    names = {"np": np, "torch": torch, "jax": jax, "jnp": jnp, "ef": ef, "Holder": Holder}
-    return names | {
-        "new": partial(new, library),
-        **_helpers(library, is_fused=False),
-        "copy": copy,
-        "pickle": pickle,
-        "__name__": "case",
-    }
-
-
-def memory(array):
-    """A NumPy array over the same memory, where there can be one."""
-    if isinstance(array, torch.Tensor):
-        return array.detach().resolve_conj().resolve_neg().numpy()
-    if isinstance(array, ef.Tensor):
-        return array.detach().numpy()
-    return np.from_dlpack(array) if isinstance(array, _STANDARD) else np.asarray(array)
-
-
-def walk(item, path, seen=()):
-    """Everything within some containers, themselves included, each with an expression for it."""
-    yield path, item
-    if id(item) in seen:
-        return
-    if isinstance(item, list | tuple):
-        inner = [(f"{path}[{n}]", x) for n, x in enumerate(item)]
-    elif isinstance(item, dict):
-        inner = [(f"{path}[{key!r}]", x) for key, x in item.items()]
-    else:
-        inner = (
-            [(f"{path}.{key}", x) for key, x in vars(item).items()] if type(item) is Holder else []
-        )
-    for name, x in inner:
-        yield from walk(x, name, (*seen, id(item)))
 
 
 @dataclass(frozen=True)
@@ -165,9 +74,12 @@ def difference(case):
     ):
         names = namespace(case.library)
         exec(case.definition, names)
-        plain, fused = _Run(case, names, names["body"]), ef.fuse(names["body"])
+        fused = ef.fuse(body := names["body"])
         # By default, a first call may teach the function to run plain.
         for _ in range(1 if case.always_traces else 2):
+            plain = _Run(case, names, body)
+            if "written(" in case.definition:
+                plain.witness = _Run(case, names, body, tells=True)
             if found := next(plain.differences(_Run(case, names, fused)), None):
                 return found
     return None
@@ -190,10 +102,12 @@ def shrunk(case):
 class _Run:
     """One call on new arrays, and all that can be seen afterwards."""
 
-    def __init__(self, case, names, function):
+    def __init__(self, case, names, function, *, tells=False):
         self.case, self.error, given = case, None, {}
         exec(compiled("\n".join(case.setup)), names, given)
-        names.update(given, **_helpers(case.library, is_fused=function is not names["body"]))
+        names.update(
+            given, **helpers(case.library, is_fused=function is not names["body"], tells=tells)
+        )
         variables = {name: x for name, x in given.items() if name[0] == "m" and _is_tracked(x)}
         try:
             result = _transformed(case.transform, function, [given[x] for x in case.arguments])
@@ -201,7 +115,8 @@ class _Run:
             result, self.error = None, error
         everything = {"result": result, **given}
         self.items = {path: x for name in everything for path, x in walk(everything[name], name)}
-        self.variables = variables
+        self.variables, self.witness = variables, None
+        """The witness is a plain run in which torch was told of every write."""
 
     def differences(self, fused):
         if type(self.error) is not type(fused.error):
@@ -284,6 +199,8 @@ class _Run:
 
     def _compare_gradients(self, fused, paths):
         try:
+            if self.witness and not self.witness.error:
+                self.witness._gradients(paths)
             expected = self._gradients(paths)
         except (RuntimeError, ef.GradientError):
             # Something that it needs was modified in place, which a fused function may survive.

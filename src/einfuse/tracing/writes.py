@@ -15,6 +15,7 @@ from weakref import ref
 
 from einfuse import dtypes
 from einfuse.errors import EinfuseError
+from einfuse.execute.constants import fits_no_type
 from einfuse.execute.frameworks import NUMPY
 from einfuse.execute.site import Site, check_distinct_elements
 from einfuse.ops.table import OPERATIONS
@@ -153,7 +154,7 @@ def _check_assignment(source: Any, given: Form, into: Form) -> None:
             or abs(source) <= _HALF_RANGE
             or (type(source) is float and not isfinite(source))
         )
-        fits = wanted.is_inexact and is_tame
+        fits = wanted.is_inexact and is_tame and not fits_no_type(source)
     else:
         fits = dtypes.can_cast(
             held, wanted, "same_kind" if given.shape or wanted.is_inexact else "safe"
