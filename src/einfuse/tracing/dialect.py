@@ -217,8 +217,11 @@ class Dialect:
 
     def _functions(self) -> Iterator[Spelling]:
         for name, operation in spellings(self.prefix):
-            if self.module and name[0] != "." and hasattr(self.module, name.partition(".")[0]):
-                function = attrgetter(name)(self.module)
+            if self.module and name[0] != ".":
+                try:
+                    function = attrgetter(name)(self.module)
+                except AttributeError:
+                    continue
                 yield Spelling(
                     f"{self.module.__name__}.{name}", function, operation, keywords=self.keywords
                 )
