@@ -93,6 +93,11 @@ FAULTS = {
         "v = a[0]; w = a[1] * 2; v + w; torch.matmul(w, w, out=v); return v * 2",
     ),
     "a_huge_integer_assigned": ("torch", X, "v = a.double() * 2; v[...] = 2**70; return v"),
+    "a_number_assigned_before_a_cut": (
+        "torch",
+        X,
+        "v = a * 2; v[0] = 1; return sum(v * (i / 8) for i in range(80))",
+    ),
     "iterating_with_no_length": ("standard", X, "return list(a[0, :] * 2)"),
     "weak_types_stay_weak": ("jax", INTEGERS, "return a + 1.5, a < 1.5"),
 }

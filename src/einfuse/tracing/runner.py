@@ -195,7 +195,9 @@ class Runner:
                 return
         if value.operands:
             self._together([value])
-        target[...] = value.array
+        # torch takes a number, but not the NumPy array that holds it for a kernel.
+        is_number = value.form.dialect is None and not value.form.shape
+        target[...] = value.array.item() if is_number else value.array
 
 
 def _graph_of(root: Value) -> set[Value]:
