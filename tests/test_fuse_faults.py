@@ -98,6 +98,7 @@ FAULTS = {
         X,
         "v = a * 2; v[0] = 1; return sum(v * (i / 8) for i in range(80))",
     ),
+    "a_shape_changed_in_place": ("torch", X, "v = a + a; v.unsqueeze_(0); return v, (a + a).shape"),
     "iterating_with_no_length": ("standard", X, "return list(a[0, :] * 2)"),
     "weak_types_stay_weak": ("jax", INTEGERS, "return a + 1.5, a < 1.5"),
 }

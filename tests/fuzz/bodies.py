@@ -298,8 +298,10 @@ def random_case(seed, library=None):
 def failure(case, *, compiles):
     """A report with the shortest function that shows a difference, or None if there is none."""
     with nullcontext() if compiles else interpreter.interpreting():
-        if difference(case) is None:
+        if (found := difference(case)) is None:
             return None
+        if difference(case) is None:
+            return f"{case}\n{found}\nA second run shows no difference."
         case = shrunk(case)
         return f"{case}\n{difference(case)}"
 

@@ -256,7 +256,9 @@ class Torch(Dialect):
     def method_spelling(
         self, name: str, function: Callable[..., Any], *, lends: bool = False
     ) -> Spelling:
-        writes = name.endswith("_") and name[:-1] in self.methods
+        # Only these store their result. Others, such as `unsqueeze_`, change the tensor itself.
+        plain = self.methods.get(name[:-1]) if name.endswith("_") else None
+        writes = plain is not None and plain.takes_out
         operation = self.methods.get(name[:-1] if writes else name)
         return Spelling(f".{name}", function, operation, writes, lends=lends, keywords=_KEYWORDS)
 
