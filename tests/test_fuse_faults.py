@@ -77,7 +77,28 @@ FAULTS = {
         "v = a.erf(); return v, torch.where(v > 0.5, a, 0.0)",
     ),
     "the_standard_rebinds_a_product": ("standard", X, "a @= a.mT; return a"),
+    "a_view_held_across_a_cut": (
+        "torch",
+        VARIABLE,
+        "v = a.sigmoid(); w = (v * 2).detach(); t = sum(a[i % 3] / 8 for i in range(80)); w = w + w; return v, w, t",
+    ),
+    "a_comparison_shares_no_node": (
+        "torch",
+        VARIABLE,
+        "v = a.abs(); w = torch.where(v > 0.77, 1.0, a); v = v + a; return v, w",
+    ),
+    "a_resized_out": (
+        "torch",
+        X,
+        "v = a[0]; w = a[1] * 2; v + w; torch.matmul(w, w, out=v); return v * 2",
+    ),
     "a_huge_integer_assigned": ("torch", X, "v = a.double() * 2; v[...] = 2**70; return v"),
+    "a_number_assigned_before_a_cut": (
+        "torch",
+        X,
+        "v = a * 2; v[0] = 1; return sum(v * (i / 8) for i in range(80))",
+    ),
+    "a_shape_changed_in_place": ("torch", X, "v = a + a; v.unsqueeze_(0); return v, (a + a).shape"),
     "iterating_with_no_length": ("standard", X, "return list(a[0, :] * 2)"),
     "weak_types_stay_weak": ("jax", INTEGERS, "return a + 1.5, a < 1.5"),
 }

@@ -97,6 +97,8 @@ def update(trace: Trace, call: Update, target: Any) -> Any:
         _store(trace, value, target._real)
         return target
     _by_library(trace, call.spelling, call.args, call.kwargs, target._real)
+    # torch resizes an `out` that has another shape.
+    target._now = None if target._real is not None else target._now
     return target
 
 
