@@ -125,13 +125,13 @@ class Dialect:
         return self.array(np.broadcast_to(np.zeros((), form.input.dtype.numpy), form.shape), form)
 
     def miniature(self, form: Form) -> Any:
-        """An array that the library treats as it would one of this form, with axes of 2 at the most."""
+        """An array that the library treats as it would one of this form, with axes of 3 at the most."""
         # A cross product needs its three.
         shape = tuple([extent if extent <= 3 else 2 for extent in form.shape])
         dtype, _, dense = layouts.dense(form.input.dtype, shape, form.axis_order)
         moves = zip(dense, form.strides, shape, strict=True)
         strides = [step if own or extent < 2 else 0 for step, own, extent in moves]
-        memory = np.ones(1 << shape.count(2), dtype.numpy)
+        memory = np.ones(shape, dtype.numpy)
         return self.array(np.ndarray(shape, dtype.numpy, memory, strides=strides), form)
 
     def address(self, array: Any) -> int | None:
