@@ -101,6 +101,13 @@ FAULTS = {
     "a_shape_changed_in_place": ("torch", X, "v = a + a; v.unsqueeze_(0); return v, (a + a).shape"),
     "iterating_with_no_length": ("standard", X, "return list(a[0, :] * 2)"),
     "weak_types_stay_weak": ("jax", INTEGERS, "return a + 1.5, a < 1.5"),
+    "a_scalar_is_not_iterable": ("numpy", X, "return sum((a * 2).sum())"),
+    "torch_searches_no_booleans": ("torch", X, "return (a > 0).argmin(1)"),
+    "a_result_with_one_more_reader": (
+        "numpy",
+        "new(1, (70, 3), 'float32')",
+        "v = a * 2; return v, v.prod()",
+    ),
 }
 
 

@@ -40,7 +40,9 @@ def _spellings(library):
     found = [(name, entry, MODULES[library]) for name, entry in spellings(prefix)]
     found += [(name, entry, "ef") for name, entry in spellings("ef")]
     return [
-        (name if name[0] == "." else f"{module}.{name}", entry) for name, entry, module in found
+        (name if name[0] == "." else f"{module}.{name}", entry)
+        for name, entry, module in found
+        if name != "empty_like"  # Its values are arbitrary.
     ]
 
 

@@ -43,6 +43,8 @@ class Question(NamedTuple):
     """Takes an array for each of the forms, and then for `out`; and None for each constant."""
     forms: Sequence[Form]
     out: Form | None
+    given: Sequence[Form]
+    """Those that the body passed. The rest carry sizes and positions."""
 
     @property
     def everything(self) -> Sequence[Form]:
@@ -61,7 +63,7 @@ def leader_of(forms: Sequence[Form]) -> Dialect:
 
 def work_out(spelling: Spelling, site: Site, question: Question) -> tuple[Outcome, ...]:
     """An outcome for each result; or none, if the result is the first operand itself."""
-    operation, (_, forms, out) = spelling.operation, question
+    operation, forms, out = spelling.operation, question.forms, question.out
     assert operation
     dialect, device = leader_of(question.everything), _common_device(question.everything)
     program, shapes = _program(site, dialect.of_ours() if spelling.is_ours else dialect, forms, out)
@@ -166,9 +168,7 @@ def _as_the_library_has_it(
     try:
         found, relation = _ask(dialect, question, whole=False)
     except Exception as error:
-        if dialect.has_arithmetic and all(
-            form.dialect in (dialect, None) for form in question.everything
-        ):
+        if dialect.has_arithmetic and {form.dialect for form in question.given} <= {dialect, None}:
             raise Refusal(f"is refused by its library ({error})") from None
         return replace(outcome, is_extension=True)
     if question.out:

@@ -63,6 +63,9 @@ def stand_in_class(dialect: Dialect, kind: type) -> type[StandIn]:
         members |= {name: _as_written(members[name], symbol) for name, symbol in _MIRRORS.items()}
     if hasattr(kind, "__iter__") or "__iter__" in names:
         members["__iter__"] = _rows if "__len__" in members else _items
+    elif issubclass(kind, np.generic):
+        # Or Python would iterate by indexing.
+        members["__iter__"] = None
     if hasattr(kind, "__setitem__"):
         members["__setitem__"] = lambda self, key, source: self._recorder.assign(self, key, source)
     by_identity = None if kind.__hash__ is None else object.__hash__

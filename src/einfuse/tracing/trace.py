@@ -25,6 +25,7 @@ from einfuse.tracing import handover, repeats, views, writes
 from einfuse.tracing.dialect import Dialect, Scope, constant_form, describe
 from einfuse.tracing.exposure import Exposure
 from einfuse.tracing.frames import is_within_try, line_of_body
+from einfuse.tracing.nesting import leaves
 from einfuse.tracing.outcomes import Question, Refusal, leader_of, tracked, work_out
 from einfuse.tracing.reach import Reach
 from einfuse.tracing.runner import Runner
@@ -324,10 +325,12 @@ class Trace:
                 raise Refusal("is called in a mode that only its library knows")
             forms, written = [value.form for value in values], None if out is None else key[2]
             call = handover.substituting(spelling.function, args, kwargs, [*operands, out])
+            passed = set(map(id, leaves((args, kwargs))))
+            given = [form for x, form in zip(operands, forms, strict=True) if id(x) in passed]
             caches.charge(_KEY_BYTES + 8 * len(key))
             try:
                 with self.aside():
-                    found = work_out(spelling, site, Question(call, forms, written))
+                    found = work_out(spelling, site, Question(call, forms, written, given))
             except Refusal as refusal:
                 found = str(refusal)
             _outcomes[known_as] = found

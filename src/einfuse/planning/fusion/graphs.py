@@ -58,7 +58,7 @@ class _Fusion:
     def choose(self, to_beat: float) -> Choice:
         trees = self._trees(self.steps)
         if len(trees) == 1:
-            return Tree(trees[0], {}, self.space, self.settings).choose(to_beat)
+            return Tree(trees[0], self.homes, self.space, self.settings).choose(to_beat)
         batch, total = self._batch(), Choice(0, ())
         for steps, is_batched in self._phases(batch):
             choice = self._whole(steps, batch) if is_batched and len(steps) > 1 else Choice(inf, ())
