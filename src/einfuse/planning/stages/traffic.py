@@ -172,7 +172,7 @@ class Model:
         run, rows, continued_by = place.dtype.size, volume(place.labels, blocks), None
         for label in place.labels[::-1]:
             stride = abs(expected(strides[label]))
-            if stride > max(run, CACHE_LINE):
+            if stride - run >= CACHE_LINE:
                 break
             run, rows = max(run, stride * blocks[label]), rows // blocks[label]
             if blocks[label] < self.sizes[label]:
