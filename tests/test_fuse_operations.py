@@ -41,6 +41,8 @@ EVERYWHERE = [
     "xp.full_like(x, 3) * y",
     "x[i] * 2",
     "(x + y)[i]",
+    "x[~i] * 2",
+    "x[i, i * 0 - 2] * 2",
 ]
 INEXACT = ["x.var(0)", "x.std()", "xp.linalg.norm(x)", "xp.linalg.vector_norm(x)"]
 NUMPY = [
@@ -140,3 +142,17 @@ def test_an_index_out_of_range_raises_and_writes_nothing(text, index):
     with pytest.raises(IndexError):
         ef.fuse(function_of(text, np))(x, y, i)
     assert_same(x, arguments()[0])
+
+
+def test_a_bad_index_is_named():
+    for index in (5, -6, 2**63 - 1, -(2**63)):
+        with pytest.raises(IndexError, match=f"index {index} is out of range"):
+            ef.fuse(lambda x, i: x[i] * 2)(np.ones(5), np.array([4, index, -5]))
+
+
+def test_what_jax_is_not_differentiating_can_be_read():
+    def body(x):
+        square, scale = x * x, ef.full(2, 3.0, "float32") + 1
+        return (np.asarray(scale)[0] * square).sum()
+
+    assert jax.grad(ef.fuse(body))(jnp.ones(2, "float32")).tolist() == [8, 8]

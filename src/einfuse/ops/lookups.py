@@ -75,17 +75,15 @@ def index(x: Any, key: Any, /) -> Bound:
 
 def _indexed(x: Term, *indices: Term, axis: int) -> Term:
     count, rest = len(indices), x.labels[axis + len(indices) :]
-    rows = _wrapped(indices[0], x, axis)
+    front, rows = x.permuted([*range(axis, axis + count), *range(axis), *rest]), _signed(indices[0])
     if count == 2:
+        rows, columns = (_from_start(own, x, axis + n) for n, own in enumerate(indices))
+        width = length_of(x, [axis + 1], columns.dtype)
         # A bad column must not pass for one of the next row.
-        columns, width = (
-            _wrapped(indices[1], x, axis + 1),
-            length_of(x, [axis + 1], dtypes.SIGNED[8]),
-        )
         is_inside = columns.less(width).bitwise_and(columns.less(0).bitwise_invert())
         rows = is_inside.where(rows * width + columns, -1)
-    front = x.permuted([*range(axis, axis + count), *range(axis), *rest]) if axis else x
-    found = (front.reshaped((-1, *front.shape[2:])) if count == 2 else front).gathered(rows)
+        front = front.reshaped((-1, *front.shape[2:]))
+    found = front.gathered(rows, wraps=count == 1)
     leading = range(rows.rank, rows.rank + axis)
     return (
         found.permuted([*leading, *range(rows.rank), *range(rows.rank + axis, found.rank)])
@@ -94,11 +92,15 @@ def _indexed(x: Term, *indices: Term, axis: int) -> Term:
     )
 
 
-def _wrapped(indices: Term, x: Term, axis: int) -> Term:
-    """Counted from the start. One that is too negative stays so."""
+def _signed(indices: Term) -> Term:
     if indices.dtype.kind != "int":
         raise DTypeError(f"indices of {indices.dtype} are not recorded")
-    indices = indices.cast(dtypes.SIGNED[8])
+    return _as_indices(indices)
+
+
+def _from_start(indices: Term, x: Term, axis: int) -> Term:
+    """One that is too negative stays so."""
+    indices = _signed(indices).cast(dtypes.SIGNED[8])
     return indices.less(0).where(indices + length_of(x, [axis], indices.dtype), indices)
 
 
@@ -117,7 +119,7 @@ def take_along_axis(x: Any, indices: Any, /, axis: int = -1) -> Bound:
 
 
 def _along_last(x: Term, indices: Term) -> Term:
-    return x.gathered(_wrapped(indices, x, x.rank - 1), x.rank - 1)
+    return x.gathered(_signed(indices), x.rank - 1, wraps=True)
 
 
 @reader("numpy:add.at", role="update", can_fail=True)
@@ -129,7 +131,7 @@ def _added_at(target: Term, indices: Term, values: Term) -> Term:
     if not target.rank or target.graph.common_type([target, values]) != target.dtype:
         raise DTypeError("an addition in a wider type than the target's is not recorded")
     spread = values.cast(target.dtype).fitted((*indices.shape, *target.shape[1:]), rigid=True)
-    return target + spread.scattered(_wrapped(indices, target, 0), target.shape)
+    return target + spread.scattered(_signed(indices), target.shape, wraps=True)
 
 
 @reader("", role="update")

@@ -57,6 +57,8 @@ class Lookup:
     """Whether that side is the result, which is then zeros with each element added to it."""
     limit: Size
     """The extent of `label`."""
+    wraps: bool
+    """Whether a negative position counts from there."""
 
     @property
     def core(self) -> Labels:

@@ -219,6 +219,8 @@ class Guard:
 
     largest: View
     limit: Size
+    is_zigzag: bool
+    """Whether it is the index's place in 0, -1, 1, -2 and so on."""
 
 
 @dataclass(frozen=True)

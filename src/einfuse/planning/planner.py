@@ -108,7 +108,7 @@ class _Planner:
             items += [item for step in built.merges for item in self.items([[step]])]
             for step in draft.group.steps:
                 if step.limit is not None and (view := draft.exports[step.result].view):
-                    items.append(Guard(view, step.limit))
+                    items.append(Guard(view, step.limit, is_zigzag=step.body is not None))
         return items
 
     def sliced(self, steps: Sequence[Step], blocks: dict[Label, int]) -> list[Item]:

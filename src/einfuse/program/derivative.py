@@ -186,12 +186,14 @@ def _(node: graph.Assemble, gradient: Term, result: Term, operands: Sequence[Ter
 
 @_rule.register
 def _(node: graph.Gather, gradient: Term, result: Term, operands: Sequence[Term]) -> Rule:
-    return lambda _: gradient.scattered(operands[1], operands[0].shape, node.batch)
+    return lambda _: gradient.scattered(
+        operands[1], operands[0].shape, node.batch, wraps=node.wraps
+    )
 
 
 @_rule.register
 def _(node: graph.Scatter, gradient: Term, result: Term, operands: Sequence[Term]) -> Rule:
-    return lambda _: gradient.gathered(operands[1], node.batch)
+    return lambda _: gradient.gathered(operands[1], node.batch, wraps=node.wraps)
 
 
 @_rule.register

@@ -139,6 +139,8 @@ class Gather(Node):
     """`source[indices]`, for each position in the first `batch` axes, which the two share."""
 
     batch: int = 0
+    wraps: bool = False
+    """Whether a negative index counts from the end."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,6 +148,7 @@ class Scatter(Node):
     """The adjoint of a Gather from an array of `shape`. Its operands are values and indices."""
 
     batch: int = 0
+    wraps: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

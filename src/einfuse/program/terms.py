@@ -320,16 +320,18 @@ class Term:
         extents = node.shape if isinstance(node, graph.Assemble | graph.Literal) else self.shape
         return self.graph.assemble(self.dtype, extents or (), [*pieces, (values, window, False)])
 
-    def gathered(self, indices: Term, batch: int = 0) -> Term:
+    def gathered(self, indices: Term, batch: int = 0, *, wraps: bool = False) -> Term:
         rank = indices.rank + self.rank - batch - 1
         return self.graph.add(
-            graph.Gather(self.dtype, rank, (self.index, indices.index), batch=batch)
+            graph.Gather(self.dtype, rank, (self.index, indices.index), batch=batch, wraps=wraps)
         )
 
-    def scattered(self, indices: Term, shape: Extents, batch: int = 0) -> Term:
+    def scattered(
+        self, indices: Term, shape: Extents, batch: int = 0, *, wraps: bool = False
+    ) -> Term:
         operands = self.index, indices.index
         return self.graph.add(
-            graph.Scatter(self.dtype, len(shape), operands, shape=shape, batch=batch)
+            graph.Scatter(self.dtype, len(shape), operands, shape=shape, batch=batch, wraps=wraps)
         )
 
 

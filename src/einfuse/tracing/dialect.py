@@ -205,6 +205,10 @@ class Dialect:
         """Whether a real stand-in is the only way to its array's memory."""
         return False
 
+    def is_abstract(self, array: Any) -> bool:
+        """Whether a transformation is following it, and so whatever comes from a kernel that reads it."""
+        return False
+
     def is_constant(self, array: Any) -> bool:
         """Whether nothing can write to its memory."""
         return not self.is_mutable

@@ -26,6 +26,9 @@ class Runner:
 
     def compute(self, roots: Sequence[Value], checked: Sequence[Value]) -> None:
         """Settle some values, and run some that can fail. Nothing else that is pending may be in use."""
+        if len(roots) > 1 and not _is_mutable(roots[0]) and (concrete := _concrete(roots)):
+            self.compute(concrete, ())
+            roots, checked = ([x for x in own if x.operands] for own in (roots, checked))
         values = cone([*roots, *checked])
         tape, inputs = write_out(values, roots)
         cuts = tape.cuts or (tape.cuts_at_each_pass if self._keeps_changing(tape) else None)
@@ -207,6 +210,18 @@ def _graph_of(root: Value) -> set[Value]:
         if value in found:
             found.update([x for x in value.operands if x.operands and x.form.is_tracked])
     return found
+
+
+def _concrete(roots: Sequence[Value]) -> list[Value]:
+    """Those that a transformation need not follow, if it must follow others."""
+    abstract: set[Value] = set()
+    for value in cone(roots):
+        if any(
+            x in abstract if x.operands else x.form.dialect and x.form.dialect.is_abstract(x.array)
+            for x in value.operands
+        ):
+            abstract.add(value)
+    return [root for root in roots if root not in abstract] if abstract else []
 
 
 def _home(value: Value) -> Hashable:

@@ -14,7 +14,8 @@ from collections.abc import Sequence
 
 from einfuse.codegen.builder.ir import I64, POINTER, VOID, WORD, Module, Value
 from einfuse.codegen.cpu.stage import FRAME_WORDS, emit_stage
-from einfuse.codegen.scope import Frame, Scope
+from einfuse.codegen.indices import worst_index
+from einfuse.codegen.scope import Frame
 from einfuse.codegen.tasks import divide, product
 from einfuse.planning.plan import Guard, Item, Plan, Repeat, Stage, all_stages
 
@@ -74,10 +75,10 @@ class _PoolEntry(Entry):
 
     def guard(self, guard: Guard) -> None:
         b, frame = self.b, self.frame
-        index, limit = Scope(frame, {}).address(guard.largest).load_index(), frame.size(guard.limit)
-        with b.when(index.compare(">=", limit, unsigned=True)):
+        index, is_bad = worst_index(frame, guard)
+        with b.when(is_bad):
             frame.pointers.store(index)
-            (frame.pointers + WORD).store(limit)
+            (frame.pointers + WORD).store(frame.size(guard.limit))
             b.give(BAD_INDEX)
 
     def launch(self, stage: Stage, pointers: Value) -> None:

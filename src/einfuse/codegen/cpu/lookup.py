@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from einfuse.codegen.builder.ir import Value
+from einfuse.codegen.indices import row_of
 from einfuse.codegen.nest import NestEmitter, Point, Tile
 from einfuse.planning.bodies import Lookup
 
@@ -23,7 +24,7 @@ class LookupEmitter(NestEmitter):
         for point in sorted(points, key=lambda point: [spot.offset for spot in point]):
             if (key := self.key(point, _INDICES)) not in offsets:
                 address, _ = self.locate(tile, point, _INDICES)
-                offsets[key] = address.load_index() * stride
+                offsets[key] = row_of(self.scope.frame, self.body, address.load_index()) * stride
             value = self.read(tile, point, 1, 0 if self.body.scatters else offsets[key])
             into = tile.addresses[0].plus(offsets[key] if self.body.scatters else 0)
             self.write(Tile([into], tile.spots), {point: value}, None)

@@ -32,6 +32,7 @@ from einfuse.codegen.gpu.frames import CONTEXT, FAULT, STREAM, DeviceFrame, Host
 from einfuse.codegen.gpu.lookups import GatherThreads, TallyThreads
 from einfuse.codegen.gpu.mathematics import define_library
 from einfuse.codegen.gpu.threads import EliminationThreads, SparseThreads, Threads, special_register
+from einfuse.codegen.indices import worst_index
 from einfuse.codegen.scope import Scope
 from einfuse.codegen.tasks import divide, product, walk
 from einfuse.planning.bodies import Elimination, Lookup, Sparse, Tally
@@ -140,9 +141,9 @@ class _Launches(Entry):
 
     def guard(self, guard: Guard) -> None:
         with self._kernel(1, 1) as frame:
-            index = Scope(frame, {}).address(guard.largest).load_index()
-            with frame.b.when(index.compare(">=", limit := frame.size(guard.limit), unsigned=True)):
-                frame.report(index, limit)
+            index, is_bad = worst_index(frame, guard)
+            with frame.b.when(is_bad):
+                frame.report(index, frame.size(guard.limit))
 
     @contextmanager
     def _kernel(self, blocks: Index, threads: int) -> Iterator[DeviceFrame]:

@@ -10,6 +10,7 @@ from einfuse.codegen.builder.ir import F64, I1, I64, Index, Value
 from einfuse.codegen.builder.numbers import Number
 from einfuse.codegen.gpu.frames import DeviceFrame
 from einfuse.codegen.gpu.threads import Threads
+from einfuse.codegen.indices import row_of
 from einfuse.codegen.nest import Point, Tile
 from einfuse.dtypes import SIGNED
 from einfuse.planning.bodies import Lookup, Tally
@@ -34,9 +35,10 @@ class _Indexed(Threads):
             if (key := self.key(point, _INDICES)) not in found:
                 address, _ = self.locate(tile, point, _INDICES)
                 index = address.load_index()
-                is_good = index.compare("<", limit, unsigned=True)
+                row = row_of(frame, lookup, index)
+                is_good = row.compare("<", limit, unsigned=True)
                 all_good, culprit = all_good & is_good, b.select(is_good, culprit, index)
-                found[key] = is_good, b.select(is_good, index, 0) * stride
+                found[key] = is_good, b.select(is_good, row, 0) * stride
         with b.when(~all_good):
             frame.report(culprit, limit)
         return {point: found[self.key(point, _INDICES)] for point in points}

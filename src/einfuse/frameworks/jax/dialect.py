@@ -216,6 +216,9 @@ class Jax(Dialect):
     def array(self, values: np.ndarray[Any, Any], form: Form) -> Any:
         return jnp.zeros(values.shape, jax.dtypes.canonicalize_dtype(values.dtype))
 
+    def is_abstract(self, array: Any) -> bool:
+        return isinstance(array, internals.Tracer)
+
     def blank(self, form: Form) -> Any:
         return jax.ShapeDtypeStruct(form.shape, form.input.dtype.numpy, weak_type=form.input.weak)
 

@@ -24,6 +24,11 @@ type AxisLabels = Sequence[Label | None]
 """The label of each axis of a node; None where its size is 1."""
 type Access = tuple[Reference, AxisLabels]
 
+_WORDS = (SIGNED[8],) * 2
+_SIGN = Apply("negative", _WORDS[:1], (Apply("less", _WORDS, (0, Constant(SIGNED[8], 0))),))
+_ZIGZAG = Apply("bitwise_xor", _WORDS, (Apply("add", _WORDS, (0, 0)), _SIGN))
+"""Numbers the indices 0, -1, 1, -2 and so on, so that those in range at either end come first."""
+
 
 def lower(program: Program, signature: Signature, space: Space) -> list[Step]:
     return _Lowering(program, signature, space).run()
@@ -350,10 +355,10 @@ class _Lowering:
         table, rows = (index, other) if scatters else (other, index)
         labels, leading = self._own_labels(rows), self.program.nodes[indices].rank
         limit = self.extents(table)[node.batch]
-        lookup = Lookup(self._fresh(limit), scatters, limit)
+        lookup = Lookup(self._fresh(limit), scatters, limit, node.wraps)
         table_labels = [*labels[: node.batch], lookup.label, *labels[leading:]]
         positions = self._in_memory(indices), labels[:leading]
-        checked = self._check(indices, positions[0], limit)
+        checked = self._check(indices, positions[0], lookup)
         sides: tuple[Access, Access]
         if scatters:
             result = self._accumulator(index, table_labels, in_memory=True)
@@ -369,16 +374,17 @@ class _Lowering:
             whole.in_memory = True
         return self.references[node]
 
-    def _check(self, indices: int, reference: Reference, limit: Size) -> Value | None:
+    def _check(self, indices: int, reference: Reference, lookup: Lookup) -> Value | None:
         """Read as unsigned, a negative index is a large one, so one maximum finds both faults."""
-        key = (indices, limit)
+        key = (indices, lookup.limit, lookup.wraps)
         if key not in self.checked and 0 not in map(expected, self.extents(indices)):
-            dtype = self.program.nodes[indices].dtype
-            assert dtype in (SIGNED[4], SIGNED[8])
-            largest = self._new_array(UNSIGNED[dtype.size], [], in_memory=True)
+            given = self.program.nodes[indices].dtype
+            assert given in (SIGNED[4], SIGNED[8])
+            dtype, body = (UNSIGNED[8], _ZIGZAG) if lookup.wraps else (UNSIGNED[given.size], None)
+            largest = self._new_array(dtype, [], in_memory=True)
             source = reference, self._own_labels(indices)
             self._emit(
-                UNSIGNED[dtype.size], (largest, []), [source], reduction="maximum", limit=limit
+                dtype, (largest, []), [source], body, reduction="maximum", limit=lookup.limit
             )
             self.checked[key] = self.steps[-1].result
         return self.checked.get(key)
