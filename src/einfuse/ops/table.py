@@ -46,6 +46,10 @@ class Operation:
     """Whether the libraries' `out=` and in-place forms just cast its result and store that."""
     can_fail: bool = False
     """Whether some values make it raise."""
+    has_doubt: bool = False
+    """Whether its formula has one more result: true if the library must redo the call, and may raise."""
+    needs_regular: bool = False
+    """Whether its first operand must be positive definite, when the library is tried."""
     site: Site | None = None
     arity: int = 0
     """If a call has so many operands and nothing else, `bind` would give that site."""

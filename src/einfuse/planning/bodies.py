@@ -11,7 +11,7 @@ from typing import Literal
 
 from einfuse.dtypes import DType
 from einfuse.planning.sizes import Size
-from einfuse.program.graph import Label, Labels
+from einfuse.program.graph import Invert, Label, Labels
 from einfuse.program.pointwise import PRIMITIVES
 
 
@@ -93,14 +93,19 @@ class Tally:
 class Elimination:
     """Works out an Invert. An axis of size 1 has no label."""
 
-    size: int
-    gives: str
+    task: Invert
     matrix: tuple[Label | None, Label | None]
+    sides: tuple[Label | None, Label | None]
     table: tuple[Label | None, Label | None]
 
     @property
+    def size(self) -> int:
+        return self.task.size
+
+    @property
     def core(self) -> Labels:
-        return tuple(label for label in (*self.matrix, *self.table) if label is not None)
+        labels = *self.matrix, self.sides[1], *self.table
+        return tuple(label for label in labels if label is not None)
 
 
 Special = Sparse | Lookup | Tally | Elimination
@@ -128,5 +133,5 @@ def body_cycles(body: Body, dtype: DType, factors: int) -> float:
         case Tally():
             return 12 * dtype.parts
         case Elimination():
-            return scale * (4 * body.size**3 + 20 * body.size)
+            return scale * (4 * body.size**2 * (body.size + body.task.sides) + 20 * body.size)
     return scale * sum((PRIMITIVES[node.operation].cycles for node in applications(body)), 0.25)

@@ -11,6 +11,7 @@ from einfuse.program import graph
 from einfuse.program.graph import EVERYTHING, Input, Program, Window
 from einfuse.program.matrices import (
     DETERMINANT,
+    PULL_BACKS,
     change_of_cofactors,
     cofactors,
     determinant_in,
@@ -198,6 +199,8 @@ def _(node: graph.Scatter, gradient: Term, result: Term, operands: Sequence[Term
 
 @_rule.register
 def _(node: graph.Invert, gradient: Term, result: Term, operands: Sequence[Term]) -> Rule:
+    if pull_back := PULL_BACKS.get(node.gives):
+        return pull_back(node, gradient, result, operands[0]).__getitem__
     matrices, shares = operands[0].conj(), []
     # Each part that is not used is left out, since it may be infinite where the other is not.
     pieces = gradient.node.windows if isinstance(gradient.node, graph.Assemble) else ()

@@ -111,7 +111,8 @@ def _ties(
         for n, axis in enumerate(range(node.batch + 1, len(shapes[table]))):
             yield (table, axis), (rows, count + n)
     elif isinstance(node, graph.Invert):
-        yield from (((node.operands[0], axis), (index, axis)) for axis in range(node.rank - 1))
+        for operand in node.operands:
+            yield from (((operand, axis), (index, axis)) for axis in range(node.rank - 1))
 
 
 def _window_ties(window: Window, whole: int, part: int) -> Iterator[tuple[tuple[int, int], ...]]:

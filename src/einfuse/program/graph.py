@@ -155,17 +155,25 @@ class Scatter(Node):
 class Invert(Node):
     """For each n by n matrix, the table of n rows in which it has been worked on.
 
-    An inverse or an adjugate is in the n columns from column n. Unless it gives the adjugate, the
-    determinant is at the top of the last column.
+    `program/matrices.py` says where each part of the answer lies. A second operand has right-hand
+    sides, and the same batch.
     """
 
     size: int
     gives: str
-    """ "determinant", "inverse" or "adjugate"."""
+    """ "determinant", "logarithm", "inverse", "adjugate", "solution", "substitution" (a solution
+    from one triangle), "cholesky" or "eigenvalues"."""
+    sides: int = 0
+    """The columns of the second operand."""
+    is_upper: bool = False
+    """Which triangle is read, if only one is."""
+    is_unit: bool = False
+    """Whether a substitution takes the diagonal to be ones."""
 
     @property
     def width(self) -> int:
-        return self.size * (1 if self.gives == "determinant" else 2) + 2
+        is_doubled = self.gives in ("inverse", "adjugate")
+        return self.size + (self.size if is_doubled else self.sides) + 2
 
 
 @dataclass(frozen=True)

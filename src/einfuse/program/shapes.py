@@ -140,4 +140,6 @@ def _(node: graph.Invert, operands: list[Shape], stated: Shape) -> Shape:
     *batch, rows, columns = operands[0]
     if not rows == columns == node.size:
         raise ShapeError(f"shape {operands[0]} is not that of {node.size} by {node.size} matrices")
+    if node.sides and operands[1] != (*batch, rows, node.sides):
+        raise ShapeError(f"right-hand sides of shape {operands[1]} do not fit {operands[0]}")
     return (*batch, rows, node.width)

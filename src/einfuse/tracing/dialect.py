@@ -68,6 +68,10 @@ class Scope:
         """Whether the body can be given stand-ins for this library's arrays, going by what it can reach."""
         return True
 
+    def shows_values(self) -> bool:
+        """Whether Python may branch on what a kernel gives."""
+        return True
+
     def may_wrap(self) -> bool:
         """Whether an array that the library has just made can have a stand-in."""
         return True

@@ -11,7 +11,10 @@ from einfuse.tracing.reach import NUMBERS
 
 def rebuilt(model: tuple[Any, ...], items: Sequence[Any]) -> tuple[Any, ...]:
     """A tuple of another's type, which may be a named tuple or one of torch's."""
-    kind: Any = type(model)
+    return packed(type(model), items)
+
+
+def packed(kind: Any, items: Sequence[Any]) -> tuple[Any, ...]:
     return kind._make(items) if hasattr(kind, "_make") else kind(items)  # type: ignore[no-any-return]
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -79,7 +80,14 @@ def work_out(spelling: Spelling, site: Site, question: Question) -> tuple[Outcom
     # A temporary is an array of the arguments' own library, even if it has no axes.
     is_temporary = operation is full and dialect.has_arithmetic
     outcomes, ours = [], dialect if is_temporary else dialect.of_ours()
-    for result in program.results:
+    results, doubts = program.results, tuple[int, ...]()
+    if operation.has_doubt:
+        if device != CPU:
+            raise Refusal("may raise, which only its library can do on this device")
+        results, doubts = results[:-1], results[-1:]
+    if operation.needs_regular:
+        question = question._replace(call=partial(_with_regular, question.call, forms[0]))
+    for position, result in enumerate(results):
         dtype, shape = program.nodes[result].dtype, shapes[result]
         strides = layouts.dense(
             dtype, shape, range(len(shape))[:: -1 if site.order == "F" else 1]
@@ -91,7 +99,9 @@ def work_out(spelling: Spelling, site: Site, question: Question) -> tuple[Outcom
         form = form_of(
             ours, kind, described, shape, strides, device, is_tracked and dtype.is_inexact
         )
-        fragment = fragment_of(_alone(program, result, detaches=meets_gradient and not is_tracked))
+        fragment = fragment_of(
+            _alone(program, result, *doubts, detaches=meets_gradient and not is_tracked)
+        )
         role: Any = (
             "join"
             if operation.role == "join"
@@ -104,10 +114,13 @@ def work_out(spelling: Spelling, site: Site, question: Question) -> tuple[Outcom
             form,
             role,
             work=_work(program, shapes),
-            can_fail=operation.can_fail,
+            can_fail=operation.can_fail or operation.has_doubt,
+            has_doubt=operation.has_doubt,
         )
         if shows:
             outcome = _as_view(outcome, operation.role == "window", shapes, dialect, question)
+        elif len(results) > 1 and not spelling.is_ours:
+            outcome = _as_one_of_several(outcome, position, dialect, question)
         elif not spelling.is_ours:
             if (checked := _as_the_library_has_it(outcome, dialect, question)) is None:
                 return ()
@@ -170,6 +183,8 @@ def _as_the_library_has_it(
     except Exception as error:
         if dialect.has_arithmetic and {form.dialect for form in question.given} <= {dialect, None}:
             raise Refusal(f"is refused by its library ({error})") from None
+        if outcome.has_doubt:
+            raise Refusal("mixes libraries") from None
         return replace(outcome, is_extension=True)
     if question.out:
         return outcome
@@ -183,6 +198,30 @@ def _as_the_library_has_it(
         dialect, found.kind, form.input, form.shape, strides, form.device, form.is_tracked
     )
     return replace(outcome, form=given)
+
+
+def _as_one_of_several(
+    outcome: Outcome, position: int, dialect: Dialect, question: Question
+) -> Outcome:
+    kinds = []
+
+    def picked(*arrays: Any) -> Any:
+        kinds.append(type(results := question.call(*arrays)))
+        return results[position]
+
+    checked = _as_the_library_has_it(outcome, dialect, question._replace(call=picked))
+    if checked is None or checked.is_extension or not issubclass(kinds[0], tuple):
+        raise Refusal("gives something else in its library than it would in einfuse")
+    return replace(checked, packing=kinds[0])
+
+
+def _with_regular(call: Callable[..., Any], form: Form, ones: Any, *others: Any) -> Any:
+    """Make a call with positive definite matrices in place of its first miniature."""
+    assert form.dialect
+    matrices = form.dialect.copy(ones)
+    for k in range(matrices.shape[-1]):
+        matrices[..., k, k] = 4
+    return call(matrices, *others)
 
 
 def _agree(found: Form, ours: Form, dialect: Dialect) -> bool:
@@ -234,15 +273,16 @@ def _strides(program: Program, shapes: Sequence[Shape], source: Form) -> tuple[i
 
 
 @budgeted(2048)
-def _alone(program: Program, result: int, *, detaches: bool) -> Program:
+def _alone(program: Program, result: int, *doubts: int, detaches: bool) -> Program:
     """One result, as the array would hold it: half precision is worked out in float32, and then rounded."""
     g = Graph(program.inputs)
-    term = g.include(program, g.inputs)[result]
+    terms = g.include(program, g.inputs)
+    term = terms[result]
     if term.dtype != term.dtype.arithmetic and not all(
         [_only_moves(n, program) for n in program.nodes]
     ):
         term = term.rounded(term.dtype)
-    return g.finish([term.detach() if detaches else term])
+    return g.finish([term.detach() if detaches else term, *[terms[n] for n in doubts]])
 
 
 def _only_moves(node: graph.Node, program: Program) -> bool:

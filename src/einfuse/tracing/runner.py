@@ -29,6 +29,10 @@ class Runner:
         if len(roots) > 1 and not _is_mutable(roots[0]) and (concrete := _concrete(roots)):
             self.compute(concrete, ())
             roots, checked = ([x for x in own if x.operands] for own in (roots, checked))
+        if doubtful := [value for value in checked if value.outcome.has_doubt]:
+            # `_ask_library` finds them from the roots.
+            reached = set(cone(roots))
+            roots = [*roots, *[x for x in doubtful if x.operands and x not in reached]]
         values = cone([*roots, *checked])
         tape, inputs = write_out(values, roots)
         cuts = tape.cuts or (tape.cuts_at_each_pass if self._keeps_changing(tape) else None)
@@ -88,6 +92,9 @@ class Runner:
     def _launch(self, tape: Tape, inputs: Sequence[Value], roots: Sequence[Value]) -> None:
         operands = tuple([value.array for value in inputs])
         results = results_of(tape.program, self.launch(self._site(tape), operands))
+        if tape.has_doubt and results[-1]:
+            self._ask_library(roots)
+            return
         for root, result in zip(roots, results, strict=False):
             form = root.form
             assert form.dialect
@@ -100,6 +107,19 @@ class Runner:
                     result, [order.index(axis) for axis in range(len(order))]
                 )
             root.settle(result)
+
+    def _ask_library(self, roots: Sequence[Value]) -> None:
+        """Start again, with the library making each call that a kernel can be in doubt of."""
+        for value in cone(roots):
+            if value.outcome.has_doubt:
+                for operand in value.operands:
+                    if operand.operands:
+                        self._together([operand])
+                assert value.form.dialect
+                result = value.redo(*[operand.array for operand in value.operands])
+                value.settle(value.form.dialect.adopt(result, value.form))
+        if rest := [root for root in roots if root.operands]:
+            self._together(rest)
 
     def _store(self, tape: Tape, inputs: Sequence[Value], out: Any) -> None:
         """The value needs no gradient, though it may come from some that do."""

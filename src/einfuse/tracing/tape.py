@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 from einfuse import caches
 from einfuse.program import graph
 from einfuse.program.graph import Program
+from einfuse.program.matrices import sharing_eliminations
 from einfuse.program.terms import Graph, Term
 from einfuse.tracing import repeats
 from einfuse.tracing.values import Outcome, Value
@@ -32,6 +33,8 @@ class Tape:
         self.entries = [(v.outcome, slots[v], [slots[x] for x in v.operands]) for v in values]
         self._described = [value.form.input for value in slots if not value.operands]
         self._results = results
+        self.has_doubt = any([value.outcome.has_doubt for value in values])
+        """Whether its last result says if the library must redo some calls."""
         self.sites: dict[Hashable, Any] = {}
         """For each set of options."""
 
@@ -40,14 +43,19 @@ class Tape:
         """Its results are the roots, with their axes outermost first; then any others that must run."""
         g = Graph(self._described)
         terms = dict(zip(self.inputs, g.inputs, strict=True))
+        doubts: list[Term] = []
         for outcome, slot, operands in self.entries:
             piece = outcome.fragment.program
-            terms[slot] = g.include(piece, [terms[n] for n in operands])[piece.results[0]]
+            included = g.include(piece, [terms[n] for n in operands])
+            terms[slot] = included[piece.results[0]]
+            if outcome.has_doubt:
+                doubts.append(included[piece.results[1]])
         results = [
             terms[slot].permuted(order) if order else terms[slot] for slot, order in self._results
         ]
         fallible = [terms[slot] for outcome, slot, _ in self.entries if outcome.can_fail]
-        return g.finish([*results, *_unused(fallible, results)])
+        doubts = doubts and [reduce(Term.__add__, doubts)]
+        return sharing_eliminations(g.finish([*results, *_unused(fallible, results), *doubts]))
 
     @cached_property
     def kinds(self) -> list[Hashable]:

@@ -25,7 +25,7 @@ from einfuse.tracing import handover, repeats, views, writes
 from einfuse.tracing.dialect import Dialect, Scope, constant_form, describe
 from einfuse.tracing.exposure import Exposure
 from einfuse.tracing.frames import is_within_try, line_of_body
-from einfuse.tracing.nesting import leaves
+from einfuse.tracing.nesting import leaves, packed
 from einfuse.tracing.outcomes import Question, Refusal, leader_of, tracked, work_out
 from einfuse.tracing.reach import Reach
 from einfuse.tracing.runner import Runner
@@ -285,6 +285,8 @@ class Trace:
                 return handover.run_library(self, spelling, args, kwargs)
         if outcome.can_fail and is_within_try():
             raise Refusal("may raise, within a try or a with")
+        if outcome.has_doubt and not all([scope.shows_values() for scope in self.scopes.values()]):
+            raise Refusal("may raise, within a transform")
         is_urgent = has_others and self.secure(outcome, operands, values)
         if len(outcomes) == 1:
             result: Any = self.put_off(outcome, tuple(values))
@@ -293,7 +295,11 @@ class Trace:
             if parent is not None and outcome.is_view:
                 views.tie(self, result, parent)
         else:
-            result = tuple([self.put_off(each, tuple(values)) for each in outcomes])
+            result = packed(outcome.packing, [self.put_off(x, tuple(values)) for x in outcomes])
+        if outcome.has_doubt:
+            redo = partial(_redone, spelling.function, args[len(operands) :], kwargs)
+            for n, value in enumerate(self.fallible[-len(outcomes) :]):
+                value.redo = partial(redo, n if len(outcomes) > 1 else None)
         if is_urgent:
             self.flush(f"{spelling.name} {_CAPTURED}")
         elif self._room <= 0:
@@ -583,6 +589,13 @@ class _Aside:
         for context in self._contexts[::-1]:
             context.__exit__(None, None, None)
         active.trace = self._outer
+
+
+def _redone(
+    function: Any, rest: Sequence[Any], kwargs: dict[str, Any], position: int | None, *arrays: Any
+) -> Any:
+    result = function(*arrays, *rest, **kwargs)
+    return result if position is None else result[position]
 
 
 def _forms(arrays: Sequence[Any]) -> list[Form]:

@@ -97,6 +97,10 @@ class Outcome:
     work: int = 0
     """Its elements, or its multiply-adds."""
     can_fail: bool = False
+    has_doubt: bool = False
+    """Whether its fragment has a second result, which is true if the library must redo the call."""
+    packing: type = tuple
+    """The kind of tuple that it comes in, if the call has several results."""
     is_extension: bool = False
     """Whether the library would refuse it, and a fused function allows it."""
 
@@ -117,7 +121,7 @@ class Value:
     serial: int
     """Its place in the program."""
     redo: Callable[..., Any]
-    """Has the library make a view or a join from real operands. For a put, it gives the part to write."""
+    """Has the library make a view, a join or a doubtful result from real operands. For a put, it gives the part to write."""
 
     def settle(self, array: Any) -> None:
         self.array, self.operands = array, ()

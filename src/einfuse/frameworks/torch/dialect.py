@@ -112,6 +112,9 @@ class _TorchScope(Scope):
             self.trace.note(f"torch's tensors get no stand-ins, since the body can reach {culprit}")
         return reach.is_whole and not culprits
 
+    def shows_values(self) -> bool:
+        return not self._is_followed
+
     def may_wrap(self) -> bool:
         return self._is_admitted and _transforms() == self._transforms
 

@@ -395,12 +395,19 @@ class _Lowering:
         rows, columns, table_rows = (
             self._fresh(node.size) if node.size > 1 else None for _ in range(3)
         )
+        sides = self._fresh(node.sides) if node.sides > 1 else None
         body = Elimination(
-            node.size, node.gives, (rows, columns), (table_rows, self._fresh(node.width))
+            replace(node, operands=(), rank=2),
+            (rows, columns),
+            (rows, sides),
+            (table_rows, self._fresh(node.width)),
         )
         result = self._new_array(node.dtype, [*batch, *body.table])
-        matrix = self.references[node.operands[0]], [*batch, *body.matrix]
-        self._emit(node.dtype, (result, [*batch, *body.table]), [matrix], body)
+        factors = [
+            (self.references[operand], [*batch, *labels])
+            for operand, labels in zip(node.operands, (body.matrix, body.sides), strict=False)
+        ]
+        self._emit(node.dtype, (result, [*batch, *body.table]), factors, body)
         return result
 
 
