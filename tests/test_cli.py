@@ -47,6 +47,51 @@ def test_bench_refuses_to_time_a_wrong_answer(run, monkeypatch, capsys):
     assert "is wrong" in capsys.readouterr().err
 
 
+USERS_FILE = """
+import itertools
+import numpy as np
+calls = itertools.count()
+def smooth(u, weights, steps=1):
+    for _ in range(steps):
+        u[1:] += np.sort(u[:-1] * weights) / 8
+    return {"total": u.sum(), "name": "u"}
+def counting(x):
+    return x + next(calls)
+"""
+
+
+@pytest.fixture
+def users_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("mine.py").write_text(USERS_FILE)
+
+
+@pytest.mark.usefixtures("users_file")
+def test_bench_takes_a_function(run):
+    printed = run("bench mine.py:smooth 3000x3 weights=3x steps=1+1 --dtype float32")
+    assert re.search(r"plain +[\d.]+ .?s\n +fused +[\d.]+ .?s", printed)
+    assert re.search(r"flush.*mine.py, line 7 .*numpy.sort", printed)
+
+
+@pytest.mark.usefixtures("users_file")
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("mine.py", "name a function too"),
+        ("absent.py:smooth", "there is no file absent.py"),
+        ("mine.py:rough", "mine.py has no function 'rough'"),
+        ("mine.py:smooth 9x3", "smooth raised TypeError"),
+        ("mine.py:smooth 9by3", "an argument raised SyntaxError"),
+        ("mine.py:counting 9x", "counting gave other values when fused"),
+    ],
+)
+def test_bench_says_what_is_wrong_with_a_function(run, capsys, words, message):
+    with pytest.raises(SystemExit):
+        run(f"bench {words}")
+    assert message in capsys.readouterr().err
+
+
 def test_explain(run):
     assert "lanes" in run("explain nij,njk->nik n=100000 i=4 j=4 k=4")
     assert ".entry" in run("explain ij->ji i,j=999 --target sm_80 --source ptx")

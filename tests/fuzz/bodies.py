@@ -225,6 +225,9 @@ class _Writer:
         if "asarray" in "".join(self.statements) and re.search(" is |resize|writeable", statement):
             # Within the body, np.asarray(x) has the memory of a stand-in but cannot be that very object.
             return True
+        if re.search(r"(c0|m0|items|table|state)\S* [!=]= ", statement):
+            # Python turns `array == stand_in` round, and leaves no way to tell. Only the layout differs.
+            return True
         self._logged = len(self.worlds[0].names["log"])
         before = _fingerprint(self.worlds[0])
         try:

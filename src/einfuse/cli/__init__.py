@@ -63,6 +63,10 @@ def _parser() -> _Parser:
             "sizes", nargs="*", default=[], help="such as n=100000 i=4 j=4 k=4, or i,j,k=4"
         )
         command.add_argument("--dtype", default="float64", help="by default, float64")
+    bench.epilog = (
+        "For a function, give file.py:name and its arguments: "
+        "1500x3 or 1500x for a random array, or any Python expression."
+    )
     explain.add_argument("--target", help="such as avx2 or sm_90; by default, this processor")
     explain.add_argument("--source", choices=["llvm", "asm", "ptx"], help="print the code instead")
     cache.add_argument("action", choices=["clear"])

@@ -15,6 +15,8 @@ from einfuse import dtypes
 from einfuse.cli.case import Case
 from einfuse.cli.contest import contest
 from einfuse.cli.peers import LIBRARIES
+from einfuse.cli.program import UserFunction
+from einfuse.cli.timing import Progress
 from einfuse.runtime import disk, host, jit
 from einfuse.runtime.cuda import driver
 from einfuse.runtime.cuda.device import get_device
@@ -26,8 +28,8 @@ LEVEL = 1.1
 
 
 def bench(options: Namespace) -> None:
-    """Time a contraction against the other einsums that are installed."""
-    case, start = Case.read(options.subscripts, options.sizes, options.dtype), time.monotonic()
+    """Time a contraction against the other einsums that are installed, or a function fused and plain."""
+    start = time.monotonic()
 
     def progress(text: str) -> None:
         if sys.stderr.isatty():
@@ -35,6 +37,26 @@ def bench(options: Namespace) -> None:
         elif text and time.monotonic() - start > QUIET_SECONDS:
             print(text, file=sys.stderr)
 
+    (_bench_function if ".py" in options.subscripts else _bench_contraction)(options, progress)
+
+
+def _bench_function(options: Namespace, progress: Progress) -> None:
+    if ".py:" not in options.subscripts:
+        raise ef.ArgumentError(f"name a function too, as in {options.subscripts}:step")
+    function = UserFunction.read(options.subscripts, options.sizes, options.dtype)
+    # One that writes to its arguments may overflow them when it is run so often.
+    with np.errstate(all="ignore"):
+        gain = function.race(progress)
+    progress("")
+    print(f"{function.name}, {ef.get_num_threads()} threads; answers checked\n")
+    print(f"  plain{_duration(gain.plain):>12}\n  fused{_duration(gain.fused):>12}\n")
+    print(f"Fused, it is {_verdict(gain.plain / gain.fused)} the plain function.")
+    print(f"Its first call took {_duration(gain.first_call)}; kernels are cached on disk.")
+    print("\n".join(gain.flushes) or "Nothing made it flush.")
+
+
+def _bench_contraction(options: Namespace, progress: Progress) -> None:
+    case = Case.read(options.subscripts, options.sizes, options.dtype)
     progress("making operands")
     arrays = case.operands()
     ours = {"einfuse": partial(ef.einsum, case.subscripts, *arrays)}
@@ -51,11 +73,15 @@ def bench(options: Namespace) -> None:
     if absent := [name for name in LIBRARIES if not find_spec(name)]:
         print(f"  not installed: {', '.join(absent)}")
     if outcome.theirs:
-        ratio = outcome.theirs[outcome.peer] / mine
-        verdict = f"{ratio:.1f}x as fast as" if ratio > LEVEL else "level with"
-        verdict = f"{1 / ratio:.1f}x slower than" if ratio < 1 / LEVEL else verdict
+        verdict = _verdict(outcome.theirs[outcome.peer] / mine)
         print(f"\neinfuse is {verdict} the fastest other, {outcome.peer.split(',')[0]}.")
     print(f"Its first call took {_duration(outcome.first_call)}; kernels are cached on disk.")
+
+
+def _verdict(ratio: float) -> str:
+    if ratio < 1 / LEVEL:
+        return f"{1 / ratio:.1f}x slower than"
+    return f"{ratio:.1f}x as fast as" if ratio > LEVEL else "level with"
 
 
 def _duration(seconds: float) -> str:
