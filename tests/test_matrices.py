@@ -88,7 +88,22 @@ def test_values(name, library, size, dtype):
 )
 def test_solve_broadcasts(library, batch, shape):
     xp, convert = LIBRARIES[library]
-    agree(lambda a, b: xp.linalg.solve(a, b), convert(dominant(batch, 3)), convert(normal(shape)))
+    agree(xp.linalg.solve, convert(dominant(batch, 3)), convert(normal(shape)))
+
+
+@pytest.mark.parametrize("name", ["inv", "det", "slogdet", "solve", "upper_cholesky", "eigvalsh"])
+def test_a_lone_matrix(name):
+    agree(lambda a, b: CALLS[name](np, a * 2, b), dominant((), 2), normal((2,)))
+
+
+@pytest.mark.parametrize("name", ["inv", "solve", "cholesky"])
+def test_a_large_matrix_goes_to_the_library(name):
+    def body(a, b):
+        return CALLS[name](np, a, b)
+
+    a, b = dominant((30,), 17), normal((17,))
+    assert "up to 16 rows" in ef.fuse(body).explain(a, b)
+    np.testing.assert_array_equal(ef.fuse(body)(a, b), body(a, b))
 
 
 def test_integers_and_mixed_types():
@@ -138,7 +153,23 @@ def test_the_library_decides_what_is_nearly_singular():
     agree(lambda a: (np.linalg.inv(a * 2) * 2, *np.linalg.slogdet(a)), a, condition=0)
     a[3], a[4, 0, 0] = SINGULAR, np.nan
     with np.errstate(invalid="ignore"):
-        agree(lambda a: np.linalg.slogdet(a), a, condition=0)
+        agree(np.linalg.slogdet, a, condition=0)
+
+
+@pytest.mark.parametrize("name", ["inv", "cholesky"])
+def test_rounding_raises_just_where_it_does_in_the_library(name):
+    def raises(function, a):
+        try:
+            function(a)
+        except torch.linalg.LinAlgError:
+            return True
+        return False
+
+    plain = getattr(torch.linalg, name)
+    fused = ef.fuse(plain, strict=True)
+    for u in np.random.default_rng(0).integers(-9, 10, (200, 6, 5)):
+        a = torch.from_numpy(u @ u.T).float()
+        assert raises(fused, a) == raises(plain, a)
 
 
 def test_a_long_loop_raises():
@@ -177,11 +208,12 @@ def test_vmap():
 
 
 @pytest.mark.usefixtures("no_doubt")
-@pytest.mark.parametrize("name", [name for name in CALLS if "eig" not in name])
+@pytest.mark.parametrize("name", CALLS)
 def test_derivatives(name):
-    dtype = "float64" if name in ("inv", "det", "cholesky", "forward") else "complex128"
-    a = torch.from_numpy(dominant((5,), 2, dtype)).requires_grad_()
-    b = torch.from_numpy(normal((2, 3), dtype)).requires_grad_()
+    is_real = name in ("inv", "det", "cholesky", "forward") or "eig" in name
+    dtype = "float64" if is_real else "complex128"
+    a = torch.from_numpy(dominant((5,), 3, dtype)).requires_grad_()
+    b = torch.from_numpy(normal((3, 2), dtype)).requires_grad_()
 
     def body(a, b):
         result = CALLS[name](torch, a, b)
@@ -204,7 +236,7 @@ def test_an_inverse_and_a_determinant_share_their_work():
 
     a = dominant((64,), 3)
     agree(body, a)
-    assert ef.fuse(body).explain(a).count("Elimination") == 1
+    assert ef.fuse(body).explain(a).count("elimination") == 1
 
 
 def test_all_compile_for_a_gpu():

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
-from itertools import combinations, combinations_with_replacement
+from itertools import chain, combinations, combinations_with_replacement
 from math import inf, log
 
 from einfuse.codegen.builder.elementary import FORMATS, any_lane
@@ -273,10 +273,13 @@ class _Substitution(_Table):
 
 class _Cholesky(_Table):
     def emit(self) -> None:
-        doubt = Variable(self.zero.parts[0])
-        for k in self.each(0, self.n, [doubt]):
-            square, whole = self.remainder(k, k).parts[0], self.load(1, k, k).parts[0]
-            self.doubt_unless(square > abs(whole) * _DOUBTFUL_PIVOT[square.type.bits], doubt)
+        doubt, least = Variable(self.zero.parts[0]), Variable(self.one.parts[0])
+        for k in self.each(0, self.n, [doubt, least]):
+            square = self.remainder(k, k).parts[0]
+            share = square / abs(self.load(1, k, k).parts[0])
+            # With no pivoting, a small pivot magnifies the rounding of the later ones.
+            self.doubt_unless(share * least.value > _DOUBTFUL_PIVOT[share.type.bits], doubt)
+            least.value = self.b.select(share < least.value, share, least.value)
             root = self.zero.real(square).elementary("sqrt").parts[0]
             self.give(k, k, self.from_real(root))
             for row in self.each(k + 1, self.n):
@@ -293,7 +296,7 @@ class _Cholesky(_Table):
 
 
 class _Jacobi(_Table):
-    """The eigenvalues of a real symmetric matrix, by sweeps of rotations. It is always unrolled."""
+    """Diagonalises a real symmetric matrix, by sweeps of rotations. It is always unrolled."""
 
     def emit(self) -> None:
         b, n, doubt = self.b, self.n, Variable(self.zero.parts[0])
@@ -307,7 +310,11 @@ class _Jacobi(_Table):
             for place, element in zip(places, given, strict=True)
         }
         self.negligible = 2.0 ** -(FORMATS[exponent.type.bits].mantissa + 2)
-        carried = list(self.upper.values())
+        self.vectors = [
+            [Variable(self.constant(int(row == k)).parts[0]) for k in range(n)]
+            for row in range(n if self.task.gives == "eigenvectors" else 0)
+        ]
+        carried = [*self.upper.values(), *chain(*self.vectors)]
         with (
             b.loop(0, _MOST_SWEEPS, carrying=carried),
             b.when(any_lane(self.largest_off_diagonal() > self.negligible), carried),
@@ -315,12 +322,16 @@ class _Jacobi(_Table):
             for p, q in combinations(range(n), 2):
                 self.rotate(p, q)
         self.doubt_unless(self.largest_off_diagonal() <= self.negligible, doubt)
-        values = [self.upper[k, k].value for k in range(n)]
+        values = [self.upper[k, k] for k in range(n)]
         for p, q in combinations(range(n), 2):
-            x, y = values[p], values[q]
-            values[p], values[q] = b.select(x < y, x, y), b.select(x < y, y, x)
-        for k, value in enumerate(values):
-            self.store(0, k, _shifted(self.from_real(value), exponent))
+            swaps = values[q].value < values[p].value
+            for row in (values, *self.vectors):
+                x, y = row[p].value, row[q].value
+                row[p].value, row[q].value = b.select(swaps, y, x), b.select(swaps, x, y)
+        for k in range(n):
+            self.store(0, k, _shifted(self.from_real(values[k].value), exponent))
+            for number, row in enumerate(self.vectors):
+                self.store(number, n + k, self.from_real(row[k].value))
         self.report(doubt)
 
     def largest_off_diagonal(self) -> Value:
@@ -338,8 +349,9 @@ class _Jacobi(_Table):
         upper[p, p].value -= tangent * corner
         upper[q, q].value += tangent * corner
         upper[p, q].value = b.select(turns, 0, corner)
-        for k in sorted(set(range(self.n)) - {p, q}):
-            x, y = (upper[min(k, other), max(k, other)] for other in (p, q))
+        others = [k for k in range(self.n) if k not in (p, q)]
+        pairs = [(upper[min(k, p), max(k, p)], upper[min(k, q), max(k, q)]) for k in others]
+        for x, y in [*pairs, *[(row[p], row[q]) for row in self.vectors]]:
             x.value, y.value = cosine * x.value - sine * y.value, sine * x.value + cosine * y.value
 
     def root(self, square: Value) -> Value:
@@ -350,6 +362,7 @@ _METHODS: dict[str, type[_Table]] = {
     "substitution": _Substitution,
     "cholesky": _Cholesky,
     "eigenvalues": _Jacobi,
+    "eigenvectors": _Jacobi,
 }
 
 

@@ -29,6 +29,9 @@ def page() -> str:
     for operation in OPERATIONS.values():
         if any(not word.startswith("lax:") for word in operation.spelled.split()):
             chapters[operation.bind.__module__.rpartition(".")[2]].add(_names(operation))
+    for names in chapters.values():
+        # A library's function may have an entry apart from ours of the same name.
+        names.difference_update([name.strip("*") for name in names if name[0] == "*"])
     sections = [
         f"## {chapter.capitalize()}\n\n{fill(', '.join(sorted(names, key=lambda n: n.strip('*`'))), 105)}\n"
         for chapter, names in sorted(chapters.items())

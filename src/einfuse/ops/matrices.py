@@ -17,6 +17,7 @@ from einfuse.program.matrices import (
     columns_in,
     determinant_in,
     doubt_in,
+    eigenvalues_in,
     element_in,
     matrix_in,
     solved,
@@ -69,7 +70,7 @@ def _eliminated(x: Term, size: int, parts: Sequence[str]) -> Sequence[Term]:
 
 
 @reader("linalg.inv torch:inverse torch:.inverse", has_doubt=True, needs_regular=True)
-def inverse(a: Any, /) -> Bound:
+def checked_inv(a: Any, /) -> Bound:
     return site(_inverse, size=_size_of(a)), (a,)
 
 
@@ -187,7 +188,7 @@ def _cholesky(a: Term, size: int, is_upper: bool) -> Sequence[Term]:
     return adjoint(lower) if is_upper else lower, doubt_in(table)
 
 
-@reader("linalg.eigvalsh", has_doubt=True, gradient="unknown")
+@reader("linalg.eigvalsh", has_doubt=True)
 def eigvalsh(a: Any, /, UPLO: str = "L") -> Bound:
     """`eigh` is not recorded: the signs of LAPACK's eigenvectors follow from its own method."""
     if UPLO not in ("L", "U"):
@@ -200,8 +201,7 @@ def _eigenvalues(a: Term, size: int, is_upper: bool) -> Sequence[Term]:
     if dtype.kind == "complex":
         raise DTypeError("only real matrices are rotated")
     table = solved(wide, size, "eigenvalues", is_upper=is_upper)
-    values = columns_in(table, 0, size).sliced((*[EVERYTHING] * (a.rank - 2), 0, EVERYTHING))
-    return values.cast(dtype), doubt_in(table)
+    return eigenvalues_in(table, size).cast(dtype), doubt_in(table)
 
 
 def _size_of(a: Any, largest: int = LARGEST_RECORDED) -> int:

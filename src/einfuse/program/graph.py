@@ -162,7 +162,7 @@ class Invert(Node):
     size: int
     gives: str
     """ "determinant", "logarithm", "inverse", "adjugate", "solution", "substitution" (a solution
-    from one triangle), "cholesky" or "eigenvalues"."""
+    from one triangle), "cholesky", "eigenvalues" or "eigenvectors"."""
     sides: int = 0
     """The columns of the second operand."""
     is_upper: bool = False
@@ -172,7 +172,7 @@ class Invert(Node):
 
     @property
     def width(self) -> int:
-        is_doubled = self.gives in ("inverse", "adjugate")
+        is_doubled = self.gives in ("inverse", "adjugate", "eigenvectors")
         return self.size + (self.size if is_doubled else self.sides) + 2
 
 

@@ -34,6 +34,10 @@ def element_in(table: Term, place: tuple[int, int]) -> Term:
     return table.sliced((*_batch(table), *place))
 
 
+def eigenvalues_in(table: Term, size: int) -> Term:
+    return table.sliced((*_batch(table), 0, Span(0, size)))
+
+
 def doubt_in(table: Term) -> Term:
     """Whether there is any, in the whole batch."""
     each = element_in(table, DOUBT).not_equal(0)
@@ -138,11 +142,28 @@ def _pull_back_logarithm(node: graph.Invert, gradient: Term, table: Term, a: Ter
     return [scale.sliced((*_batch(a), None, None)) * adjoint(inverse)]
 
 
+def _pull_back_rotations(node: graph.Invert, gradient: Term, table: Term, a: Term) -> list[Term]:
+    """As in torch, the change is taken to be symmetric."""
+    size, batch = node.size, _batch(a)
+    across, down = (*batch, None, EVERYTHING), (*batch, EVERYTHING, None)
+    whole = solved(a, size, "eigenvectors", is_upper=node.is_upper)
+    vectors = matrix_in(whole, size)
+    left = vectors * eigenvalues_in(gradient, size).sliced(across)
+    if node.gives == "eigenvectors":
+        values, turn = eigenvalues_in(whole, size), _product(vectors.mT, matrix_in(gradient, size))
+        is_below = _lower_mask(a.graph, size, is_strict=True)
+        gaps = (is_below + is_below.mT).where(values.sliced(across) - values.sliced(down), 1)
+        left = left + _product(vectors, (turn - turn.mT) * 0.5 / gaps)
+    return [_product(left, vectors.mT)]
+
+
 PULL_BACKS: dict[str, Callable[[graph.Invert, Term, Term, Term], Sequence[Term]]] = {
     "solution": _pull_back_solution,
     "substitution": _pull_back_solution,
     "cholesky": _pull_back_cholesky,
     "logarithm": _pull_back_logarithm,
+    "eigenvalues": _pull_back_rotations,
+    "eigenvectors": _pull_back_rotations,
 }
 """From a node, its table's gradient, its table and its matrices, to the gradients of its operands."""
 
@@ -154,14 +175,17 @@ def _product(left: Term, right: Term) -> Term:
 
 
 def _triangle(x: Term, size: int, *, is_upper: bool = False, is_strict: bool = False) -> Term:
-    g = x.graph
+    lower = _lower_mask(x.graph, size, is_strict=is_strict)
+    return (lower.mT if is_upper else lower).where(x, 0)
+
+
+def _lower_mask(g: Graph, size: int, *, is_strict: bool) -> Term:
     rows: list[tuple[Term, Window, bool]] = [
         (g.full(1, BOOL, (length,)), (row, Span(0, length)), False)
         for row in range(size)
         if (length := row + 1 - is_strict)
     ]
-    lower = g.assemble(BOOL, (size, size), rows) if rows else g.full(0, BOOL, (1, 1))
-    return (lower.mT if is_upper else lower).where(x, 0)
+    return g.assemble(BOOL, (size, size), rows) if rows else g.full(0, BOOL, (1, 1))
 
 
 def _batch(matrices: Term) -> Window:

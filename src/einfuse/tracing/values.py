@@ -121,7 +121,10 @@ class Value:
     serial: int
     """Its place in the program."""
     redo: Callable[..., Any]
-    """Has the library make a view, a join or a doubtful result from real operands. For a put, it gives the part to write."""
+    """Has the library make a view, a join or a doubtful result from real operands.
+
+    For a put, it gives the part to write.
+    """
 
     def settle(self, array: Any) -> None:
         self.array, self.operands = array, ()
