@@ -9,6 +9,7 @@ shadows stay close, so rounding can flip no comparison or branch, and its effect
 
 import argparse
 import re
+import resource
 import sys
 from collections import Counter
 from contextlib import nullcontext
@@ -30,7 +31,7 @@ SHARES = {"numpy": 45, "torch": 33, "tensor": 12, "standard": 8, "jax": 2}
 """JAX compiles each new operation, even when it runs plain."""
 NUDGE = 8
 """Roundings. A pointwise function is off by one or two, and a sum by a few more."""
-LARGEST_VALUE, MOST_ELEMENTS = 2000, 40_000
+LARGEST_VALUE, MOST_ELEMENTS, MOST_BYTES = 2000, 40_000, 6 << 30
 _NOISE = np.random.default_rng(0).uniform(-NUDGE, NUDGE, 2 * MOST_ELEMENTS)
 
 
@@ -317,6 +318,8 @@ def main():
     parser.add_argument("--compile-every", type=int, default=20, help="the rest are interpreted")
     parser.add_argument("--seconds", type=float, default=float("inf"))
     options = parser.parse_args()
+    # A random outer product can be enormous. Its MemoryError drops the statement.
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     counts, failures, start = Counter(), 0, monotonic()
     for seed in range(options.seed, options.seed + options.cases):
         if monotonic() - start > options.seconds:
