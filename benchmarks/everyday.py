@@ -246,3 +246,82 @@ def conjugate_gradients(b, tolerance):
         rr, before = np.vdot(r, r), rr
         p = r + rr / before * p
     return x
+
+
+@program(
+    lambda r, k: (
+        *r.uniform(5, 30, (2, n := count(1_000_000, k))),
+        r.uniform(0.25, 5, n),
+        0.02,
+        0.3,
+    )
+)
+def option_prices(spot, strike, years, rate, volatility):
+    def normal_cdf(d):
+        t = 1 / (1 + 0.2316419 * np.abs(d))
+        series = t * (
+            0.31938153
+            + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429)))
+        )
+        tail = 0.3989422804014327 * np.exp(-0.5 * d * d) * series
+        return np.where(d > 0, 1 - tail, tail)
+
+    spread = volatility * np.sqrt(years)
+    d = (np.log(spot / strike) + (rate + 0.5 * volatility**2) * years) / spread
+    return spot * normal_cdf(d) - strike * np.exp(-rate * years) * normal_cdf(d - spread)
+
+
+@program(lambda r, k: (*r.random((2, n := count(600, k, 0.5), n)), 8))
+def gray_scott(u, v, steps):
+    def laplacian(z):
+        return np.roll(z, 1, 0) + np.roll(z, -1, 0) + np.roll(z, 1, 1) + np.roll(z, -1, 1) - 4 * z
+
+    for _ in range(steps):
+        reaction = u * v * v
+        u = u + 0.16 * laplacian(u) - reaction + 0.035 * (1 - u)
+        v = v + 0.08 * laplacian(v) + reaction - 0.095 * v
+    return u, v
+
+
+@program(
+    lambda r, k: (
+        r.standard_normal((n := count(100_000, k), 32)),
+        r.integers(0, 2, n),
+        r.standard_normal(32) / 6,
+    )
+)
+def logistic_gradient(features, labels, weights):
+    p = 1 / (1 + np.exp(-(features @ weights)))
+    loss = -np.mean(labels * np.log(p) + (1 - labels) * np.log(1 - p))
+    return loss, features.T @ (p - labels) / len(labels)
+
+
+@program(
+    lambda r, k: (*r.standard_normal((2, n := count(2000, k, 0.5), 4)), r.standard_normal(n), 0.7)
+)
+def kernel_regression(queries, points, values, width):
+    squares = ((queries[:, None, :] - points[None, :, :]) ** 2).sum(-1)
+    weights = np.exp(-squares / (2 * width**2))
+    return weights @ values / weights.sum(axis=1)
+
+
+def triangles(r, k):
+    n = count(200_000, k)
+    return r.standard_normal((n + 2, 3)), np.arange(n)[:, None] + np.arange(3)
+
+
+@program(triangles)
+def face_normals(vertices, faces):
+    a, b, c = vertices[faces[:, 0]], vertices[faces[:, 1]], vertices[faces[:, 2]]
+    normals = np.cross(b - a, c - a)
+    lengths = np.linalg.norm(normals, axis=1)
+    return normals / lengths[:, None], 0.5 * lengths.sum()
+
+
+@program(lambda r, k: (r.random((n := count(1500, k, 0.5), n), dtype=np.float32),))
+def sobel_edges(image):
+    p = np.pad(image, 1, mode="edge")
+    across = p[:-2, 2:] + 2 * p[1:-1, 2:] + p[2:, 2:] - p[:-2, :-2] - 2 * p[1:-1, :-2] - p[2:, :-2]
+    down = p[2:, :-2] + 2 * p[2:, 1:-1] + p[2:, 2:] - p[:-2, :-2] - 2 * p[:-2, 1:-1] - p[:-2, 2:]
+    strength = np.sqrt(across**2 + down**2)
+    return strength / strength.max()

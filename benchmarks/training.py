@@ -57,8 +57,9 @@ def peak_megabytes(call):
 
     launcher.spare_scratch[0] = None
     untouched = [
-        ef.empty(allocator.RECYCLED_FROM_BYTES, "uint8")
-        for _ in range(2 * allocator.RECYCLED_BLOCKS)
+        ef.empty(least + 1, "uint8")
+        for least, _, blocks in allocator.SHELVES
+        for _ in range(2 * blocks)
     ]
     del untouched
     ctypes.CDLL(None).malloc_trim(0)

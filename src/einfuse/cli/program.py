@@ -52,7 +52,12 @@ class UserFunction:
         if not callable(function := names.get(name)):
             raise ArgumentError(f"{path} has no function {name!r}")
         rng, kind = np.random.default_rng(0), dtypes.parse(dtype).numpy
-        scope = {"np": np, "rng": rng, **names, "_random": lambda n: np.asarray(rng.random(n), kind)}
+        scope = {
+            "np": np,
+            "rng": rng,
+            **names,
+            "_random": lambda n: np.asarray(rng.random(n), kind),
+        }
         with _blaming("an argument"):
             call = ", ".join(map(_expression, words))
             args, kwargs = eval(f"(lambda *args, **kwargs: (args, kwargs))({call})", scope)

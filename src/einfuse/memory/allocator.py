@@ -7,6 +7,9 @@ soon returns those to the system, and faulting one in again takes longer than fi
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from itertools import count
+
 from einfuse.codegen.builder.ir import (
     I64,
     POINTER,
@@ -22,9 +25,8 @@ from einfuse.planning.target import CACHE_LINE
 from einfuse.runtime.support import external, field, null, permanent, words
 
 ALLOCATOR_FUNCTIONS = ("allocate", "allocate_zeros", "reallocate", "free_block")
-RECYCLED_FROM_BYTES = 4 << 20
-RECYCLED_UP_TO_BYTES = 128 << 20
-RECYCLED_BLOCKS = 2
+SHELVES = (256 << 10, 8 << 20, 8), (8 << 20, 128 << 20, 2)
+"""For keeping blocks: the bytes that they must exceed, the most that they may have, and how many."""
 
 _CONTEXT, _MALLOC, _CALLOC, _, _FREE = range(5)
 """The words of NumPy's allocator."""
@@ -35,20 +37,21 @@ _EXTRA = 2 * WORD + CACHE_LINE
 
 def new_context(inner_allocator: int) -> int:
     """The address of the allocator that we wrap, and then of the kept blocks, newest first."""
-    return permanent(words(inner_allocator, *[0] * RECYCLED_BLOCKS))
+    return permanent(words(inner_allocator, *[0] * sum(blocks for *_, blocks in SHELVES)))
 
 
 def emit_allocator(module: Module) -> None:
     with module.function("allocate", POINTER, [POINTER, I64]) as b:
         size = b.arguments[1]
-        for slot in _slots(b):
-            with b.when(size >= RECYCLED_FROM_BYTES * 4 // 5):
-                kept = slot.exchange(null(b))
-                with b.when(kept.differs(0)):
-                    have = field(kept, _SIZE, I64)
-                    with b.when((size <= have) & (have <= size + (size >> 2))):
-                        b.give(kept)
-                    _free(b, slot.exchange(kept))
+        for least, most, slots in _shelves(b):
+            with b.when((size > least * 4 // 5) & (size <= most)):
+                for slot in slots:
+                    kept = slot.exchange(null(b))
+                    with b.when(kept.differs(0)):
+                        have = field(kept, _SIZE, I64)
+                        with b.when((size <= have) & (have <= size + (size >> 2))):
+                            b.give(kept)
+                        _free(b, slot.exchange(kept))
         _give_aligned(b, _inner(b, _MALLOC, size + _EXTRA), size)
 
     with module.function("allocate_zeros", POINTER, [POINTER, I64, I64]) as b:
@@ -59,10 +62,11 @@ def emit_allocator(module: Module) -> None:
         doomed = Variable(b.arguments[1])
         with b.when(doomed.value.differs(0), [doomed]):
             size = field(doomed.value, _SIZE, I64)
-            with b.when((size >= RECYCLED_FROM_BYTES) & (size <= RECYCLED_UP_TO_BYTES), [doomed]):
-                for slot in _slots(b):
-                    with b.when(doomed.value.differs(0), [doomed]):
-                        doomed.value = slot.exchange(doomed.value)
+            for least, most, slots in _shelves(b):
+                with b.when((size > least) & (size <= most), [doomed]):
+                    for slot in slots:
+                        with b.when(doomed.value.differs(0), [doomed]):
+                            doomed.value = slot.exchange(doomed.value)
         _free(b, doomed.value)
 
     with module.function("reallocate", POINTER, [POINTER, POINTER, I64]) as b:
@@ -74,8 +78,10 @@ def emit_allocator(module: Module) -> None:
         b.give(new)
 
 
-def _slots(b: Builder) -> list[Value]:
-    return [b.arguments[0] + WORD * (1 + n) for n in range(RECYCLED_BLOCKS)]
+def _shelves(b: Builder) -> Iterator[tuple[int, int, list[Value]]]:
+    places = count(1)
+    for least, most, blocks in SHELVES:
+        yield least, most, [b.arguments[0] + WORD * next(places) for _ in range(blocks)]
 
 
 def _free(b: Builder, start: Value) -> None:
