@@ -102,6 +102,8 @@ FAULTS = {
     "iterating_with_no_length": ("standard", X, "return list(a[0, :] * 2)"),
     "weak_types_stay_weak": ("jax", INTEGERS, "return a + 1.5, a < 1.5"),
     "a_scalar_is_not_iterable": ("numpy", X, "return sum((a * 2).sum())"),
+    "a_scalar_is_not_writable": ("numpy", X, "v = np.vdot(a, a); ef.cos(v, out=v)"),
+    "a_triangle_is_differentiated_twice": ("torch", VARIABLE, "v = a.tril(); return v, v.T"),
     "torch_searches_no_booleans": ("torch", X, "return (a > 0).argmin(1)"),
     "a_result_with_one_more_reader": (
         "numpy",

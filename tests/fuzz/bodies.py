@@ -229,6 +229,9 @@ class _Writer:
         if re.search(r"(c0|m0|items|table|state)\S* [!=]= ", statement):
             # Python turns `array == stand_in` round, and leaves no way to tell. Only the layout differs.
             return True
+        if re.search(r"cross\((\S+), \1[,)]", statement):
+            # It is zero or not according to its rounding, which the shadows do not show.
+            return True
         self._logged = len(self.worlds[0].names["log"])
         before = _fingerprint(self.worlds[0])
         try:

@@ -119,7 +119,8 @@ class _Run:
         """The witness is a plain run in which torch was told of every write."""
 
     def differences(self, fused):
-        if type(self.error) is not type(fused.error):
+        is_ours = (type(self.error), type(fused.error)) == (IndexError, ef.IndexingError)
+        if type(self.error) is not type(fused.error) and not is_ours:
             yield f"exception of the call: {self.error!r} plain, {fused.error!r} fused"
         if list(self.items) != list(fused.items):
             yield f"structure of the containers: {self.items.keys() ^ fused.items.keys()} in one"

@@ -146,12 +146,13 @@ def _tiled(x: Term, counts: tuple[int, ...], shape: tuple[int, ...]) -> Term:
     return copies.reshaped(tuple([count * size for count, size in pairs]))
 
 
-@reader("tril torch:.tril")
+# torch saves nothing for a triangle's gradient, and so allows a second backward pass. Ours would not.
+@reader("tril torch:.tril", gradient="unknown")
 def tril(x: Any, /, k: int = 0, *, diagonal: int = 0) -> Bound:
     return _triangle(x, k + diagonal, is_lower=True)
 
 
-@reader("triu torch:.triu")
+@reader("triu torch:.triu", gradient="unknown")
 def triu(x: Any, /, k: int = 0, *, diagonal: int = 0) -> Bound:
     return _triangle(x, k + diagonal, is_lower=False)
 

@@ -14,7 +14,19 @@ from einfuse.tracing.values import Value, cone
 
 PATIENCE = 2, 8
 """How many Programs with one skeleton are compiled whole: for arguments of one shape, and for any."""
-_SAVES_NOTHING = ("add", "subtract", "negative", "sum", "mean", "copy", "astype", "put")
+_SAVES_NOTHING = (
+    "add",
+    "subtract",
+    "negative",
+    "sum",
+    "mean",
+    "trace",
+    "copy",
+    "astype",
+    "put",
+    "roll",
+    "tile",
+)
 
 _compiled_whole: dict[Hashable, set[Tape]] = {}
 caches.on_clear.append(_compiled_whole.clear)

@@ -13,6 +13,8 @@ from math import isfinite
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ref
 
+import numpy as np
+
 from einfuse import dtypes
 from einfuse.errors import EinfuseError
 from einfuse.execute.constants import fits_no_type
@@ -79,6 +81,8 @@ def assign(trace: Trace, target: StandIn, key: Any, source: Any) -> None:
 def update(trace: Trace, call: Update, target: Any) -> Any:
     if not isinstance(target, StandIn) or target._recorder is not trace or target._role == "fixed":
         raise Refusal("writes to an array that is not an argument or a temporary")
+    if isinstance(target, np.generic):
+        raise Refusal("writes to a scalar")
     if call.spelling.function is operator.imatmul and not target._dialect.has_known_views:
         raise Refusal("may give a new array in its library")
     if not _is_real(target) or _may_be_replaced(trace, target):

@@ -48,11 +48,14 @@ def _is_worthwhile(maker: Step, step: Step, readers: int) -> bool:
         return False
     if not maker.labels and not maker.factors:
         return step.body is not None or not step.summed
-    factors = len(step.factors) + len(maker.factors) - 1
-    operations = sum(1 for body in (maker.body, step.body) for _ in applications(body))
+    # A step that reads a value twice, as a square does, computes it once: LLVM sees to that.
+    uses = step.factors.count(maker.result)
+    factors = len(step.factors) + len(maker.factors) - uses
+    operations = sum(1 for body in (*[maker.body] * uses, step.body) for _ in applications(body))
     # Each of the maker's results must be needed once, or it would be computed again and again.
     return (
-        readers == 1
+        readers == uses
+        and (uses == 1 or not is_product(maker))
         and len(maker.labels) == len(step.labels)
         and set(step.summed) <= {label for factor in maker.factors for label in factor.labels}
         and factors <= (MAX_PRODUCT_FACTORS if step.summed else MAX_FACTORS)
