@@ -1,5 +1,7 @@
 """Reductions, products, lookups and rearrangements are recorded, and give their library's results."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -156,3 +158,41 @@ def test_what_jax_is_not_differentiating_can_be_read():
         return (np.asarray(scale)[0] * square).sum()
 
     assert jax.grad(ef.fuse(body))(jnp.ones(2, "float32")).tolist() == [8, 8]
+
+
+SHIFTED = [
+    "np.roll(x, 1, 0) + np.roll(x, -2, 1) * x",
+    "np.roll(x, (3, -1), (0, 1)) * y[:1] + y[0] + y[:, :1]",
+    "(np.roll(x, 1, 1) - x * y) * np.stack([x, y])",
+    "np.roll(np.roll(x, 1, 0), 1, 1) + np.roll(x, 1, 0) + np.roll(x, 2, 0) + np.roll(y, -1, 0)",
+    "(p := np.pad(x, 1))[2:, 1:-1] + p[1:-1, :-2] - 4 * x",
+    "(p := np.pad(x, 2, 'edge'))[4:, 4:] * p[:-4, 1:-3] + p[::2, ::2].sum()",
+    "(p := np.pad(x, (1, 2), 'wrap'))[3:, :1] + p[:-3, 3:] + p[1, 3:]",
+    "((v := np.roll(x, 1, 0) * y) + np.roll(v, -1, 1)) * v.max()",
+    "(np.roll(x, 1, 0) > y).sum(0)",
+]
+
+
+@pytest.mark.parametrize("text", SHIFTED)
+def test_large_shifted_arrays(text):
+    body, (x, y) = function_of(text, np), np.random.default_rng(0).integers(-9, 9, (2, 300, 250))
+    assert_same(ef.fuse(body, strict=True)(x, y, None), body(x, y, None))
+
+
+@pytest.mark.parametrize("text", [SHIFTED[0], SHIFTED[4]])
+def test_a_shifted_array_is_not_made(text):
+    report = ef.fuse(function_of(text, np)).explain(*np.ones((3, 300, 250)))
+    assert int(re.search(r"([\d,]+) bytes shared", report)[1].replace(",", "")) < 20_000
+
+
+def test_a_gradient_crosses_seams():
+    def body(x):
+        return ((torch.roll(x, 1, 0) - torch.roll(x, -1, 1)) ** 2 * x).sum()
+
+    x = (
+        torch.arange(300.0 * 250, dtype=torch.float64)
+        .reshape(300, 250)
+        .remainder(7)
+        .requires_grad_()
+    )
+    assert torch.equal(*[torch.autograd.grad(f(x), x)[0] for f in (ef.fuse(body), body)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from itertools import product
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from einfuse.program.terms import Term
 
 MOST_CUT_AXES = 3
 """The pieces multiply with each."""
+LARGE = 1 << 16
+"""Elements. To copy fewer costs less than to compile their borders."""
 
 
 @composite("numpy:.flatten")
@@ -56,7 +59,10 @@ def _rolled(x: Term, moves: tuple[int, ...], shape: tuple[int, ...]) -> Term:
 
     pieces = [zip(*corner, strict=True) for corner in product(*map(runs, moves, shape))]
     return x.graph.assemble(
-        x.dtype, x.shape, [(x.sliced(source), into, False) for source, into in pieces]
+        x.dtype,
+        x.shape,
+        [(x.sliced(source), into, False) for source, into in pieces],
+        is_shifted=prod(shape) >= LARGE,
     )
 
 
@@ -126,7 +132,9 @@ def _padded(
     else:
         corners = [tuple(zip(*corner, strict=True)) for corner in product(*runs)][1:]
         borders = [piece(x.sliced(source), into) for into, source in corners]
-    return x.graph.assemble(x.dtype, tuple(padded), [(x, middle, False), *borders])
+    return x.graph.assemble(
+        x.dtype, tuple(padded), [(x, middle, False), *borders], is_shifted=prod(shape) >= LARGE
+    )
 
 
 @reader("tile torch:.tile")

@@ -127,6 +127,8 @@ class Assemble(Node):
 
     windows: tuple[Window, ...]
     adds: tuple[bool, ...]
+    is_shifted: bool = False
+    """Whether it is a large array that has been rolled or padded. Its windows then tile it."""
 
     @property
     def is_update(self) -> bool:

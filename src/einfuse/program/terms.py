@@ -155,12 +155,18 @@ class Graph:
         return self.add(node)
 
     def assemble(
-        self, dtype: DType, shape: Extents, pieces: Sequence[tuple[Term, Window, bool]]
+        self,
+        dtype: DType,
+        shape: Extents,
+        pieces: Sequence[tuple[Term, Window, bool]],
+        **traits: Any,
     ) -> Term:
         sources, windows, adds = zip(*pieces, strict=True)
         indices = tuple(term.cast(dtype).index for term in sources)
         return self.add(
-            graph.Assemble(dtype, len(shape), indices, shape=shape, windows=windows, adds=adds)
+            graph.Assemble(
+                dtype, len(shape), indices, shape=shape, windows=windows, adds=adds, **traits
+            )
         )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from einfuse import caches
 from einfuse.program import graph
 from einfuse.program.graph import Program
+from einfuse.program.seams import cut_along_seams
 from einfuse.program.terms import Graph, Term
 from einfuse.tracing import repeats
 from einfuse.tracing.values import Outcome, Value
@@ -47,7 +48,7 @@ class Tape:
             terms[slot].permuted(order) if order else terms[slot] for slot, order in self._results
         ]
         fallible = [terms[slot] for outcome, slot, _ in self.entries if outcome.can_fail]
-        return g.finish([*results, *_unused(fallible, results)])
+        return cut_along_seams(g.finish([*results, *_unused(fallible, results)]))
 
     @cached_property
     def kinds(self) -> list[Hashable]:
