@@ -14,13 +14,14 @@ from numpy.testing import assert_array_equal
 
 from einfuse.codegen.builder.elementary import LIBRARY_FUNCTIONS, library
 from einfuse.codegen.builder.ir import F64, I64, IMPORT_PREFIX, POINTER, VOID, Module
+from einfuse.codegen.builder.powers import power
 from einfuse.codegen.gpu.mathematics import define_library
 from einfuse.planning.target import TARGETS, Target
 from einfuse.runtime import jit
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
-ARITIES = dict.fromkeys(LIBRARY_FUNCTIONS, 2) | {"sin": 1, "cos": 1, "cpow": 4}
+ARITIES = dict.fromkeys(LIBRARY_FUNCTIONS, 2) | {"sin": 1, "cos": 1, "pow": 2, "cpow": 4}
 COMPLEX = ("cexp", "clog", "csqrt", "csin", "ccos", "ctanh")
 GPU = Target("gpu", "nvptx64-nvidia-cuda", "sm_70", "", 8, 255)
 COUNT = 20_000
@@ -39,8 +40,12 @@ def module_calling(*names):
             rows, size = b.arguments
             with b.loop(0, size, 8 * ARITIES[name]) as row:
                 cells = [rows + row + 8 * n for n in range(ARITIES[name])]
-                results = library(
-                    name, [cell.load(F64) for cell in cells], is_complex=name in (*COMPLEX, "cpow")
+                values = [cell.load(F64) for cell in cells]
+                is_complex = name in (*COMPLEX, "cpow")
+                results = (
+                    [power(*values)]
+                    if name == "pow"
+                    else library(name, values, is_complex=is_complex)
                 )
                 for cell, result in zip(cells, results, strict=False):
                     cell.store(result)
@@ -153,13 +158,13 @@ def test_cpow():
 
 def test_defines_only_what_is_called():
     assert str(module_calling()) == ""
-    for name, needed in (("pow", {"pow"}), ("cpow", {"cpow", "sin", "cos"})):
+    for name, needed in (("pow", set()), ("cpow", {"cpow", "sin", "cos"})):
         ir = str(module_calling(name))
         assert {n for n in LIBRARY_FUNCTIONS if f"@{IMPORT_PREFIX}{n}(" in ir} == needed
 
 
 def test_compiles_to_ptx_that_needs_nothing_else(tmp_path):
-    ptx = jit.compile_assembly(str(module_calling(*LIBRARY_FUNCTIONS)), GPU)
+    ptx = jit.compile_assembly(str(module_calling("pow", *LIBRARY_FUNCTIONS)), GPU)
     assert ".extern .func" not in ptx
     # ptxas may fuse operations that name no rounding, which would spoil the exact sums.
     assert not any(f"{opcode}.f64" in ptx for opcode in ("add", "sub", "mul"))

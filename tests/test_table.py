@@ -9,6 +9,7 @@ import jax
 import jax.extend
 import numpy as np
 import pytest
+import scipy.special
 import torch
 
 import einfuse as ef
@@ -19,6 +20,7 @@ HOMES = {
     "numpy": (np, np.ndarray),
     "torch": (torch, torch.Tensor),
     "standard": (array_api_strict, type(array_api_strict.asarray(0))),
+    "scipy": (scipy.special, None),
     "ef": (ef, ef.Tensor),
 }
 

@@ -154,6 +154,16 @@ class Promotion:
     """Whether integers are compared by their values, even if no type holds both."""
     roots_are_powers = False
     """Whether `x ** 0.5` is C's `pow`, which is infinite at minus infinity, and not `sqrt`."""
+    inverse_roots_are_powers = True
+    """Whether `x ** -0.5` is C's `pow`, and not the reciprocal of `sqrt`."""
+    has_negative_integer_powers = False
+    """Whether an array of exponents may hold negative integers. Otherwise the library raises."""
+    integer_division_by_zero: Literal["zero", "dividend", "error"] = "zero"
+    """What the remainder is then."""
+    signs_zero_remainders = True
+    """Whether a remainder of zero has the divisor's sign, and not the dividend's."""
+    abs_rises_at_zero = False
+    """Whether the slope of `abs` at zero is 1, and not 0."""
     widens_lone_sums = False
     """Whether an einsum has the type of a sum, if it sums some axis of one operand alone."""
 

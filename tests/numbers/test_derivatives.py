@@ -13,6 +13,7 @@ import torch
 
 import einfuse as ef
 from einfuse.program.pointwise import PRIMITIVES
+from tests.numbers import test_elementwise
 
 pytestmark = pytest.mark.usefixtures("traced")
 
@@ -90,7 +91,8 @@ def test_no_operation_is_left_out():
     inside_derivatives = {"power_term", "sigmoid_slope", "direction"}
     copies = {"detach", "round_to_float16", "round_to_bfloat16"}
     differentiable = {name for name, operation in PRIMITIVES.items() if operation.pull_back}
-    assert differentiable - inside_derivatives - copies <= {*UNARY, *BINARY, *CHOICES}
+    tested = {*UNARY, *BINARY, *CHOICES, *test_elementwise.DIFFERENTIATED}
+    assert differentiable - inside_derivatives - copies <= tested
 
 
 def edge_values(dtype):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from einfuse.caches import budgeted
 from einfuse.execute.frameworks import NUMPY
 from einfuse.memory import ndarray
 from einfuse.memory.devices import CPU
+from einfuse.ops.table import spellings
 from einfuse.program.graph import Input
 from einfuse.runtime.internals.numpy import error_state
 from einfuse.tracing.dialect import Dialect, Scope, host_dtype
@@ -23,6 +24,7 @@ from einfuse.tracing.standins import LEND
 from einfuse.tracing.values import Form, StandIn, form_of
 
 _INT = Spelling(".__int__", int)
+_SPECIAL = dict(spellings("scipy"))
 _DESCRIBING = frozenset(
     [np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj]
 )
@@ -67,10 +69,22 @@ class Numpy(Dialect):
     def kind_of_ours(self, rank: int, dtype: Any) -> type:
         return np.ndarray if rank else dtype.numpy.type
 
+    def spelling(self, function: Any, name: str = "") -> Spelling:
+        own = getattr(function, "__name__", "")
+        # SciPy is noticed only once the user has imported it.
+        if own in _SPECIAL and function is getattr(sys.modules.get("scipy.special"), own, None):
+            return _special_spelling(function)
+        return super().spelling(function, name)
+
     def members(self, kind: type) -> dict[str, Any]:
         found = protocols(self) | {"__array_priority__": 0.0}
         own = {"__int__": _as_int} if kind is np.ndarray else {"__buffer__": _buffer_of_scalar}
         return found | own
+
+
+@cache
+def _special_spelling(function: np.ufunc) -> Spelling:
+    return Spelling(f"scipy.special.{function.__name__}", function, _SPECIAL[function.__name__])
 
 
 def _as_int(stand_in: Any) -> int:

@@ -3,6 +3,7 @@
 from einfuse.ops import (
     contractions,
     creation,
+    elementwise,
     joining,
     lookups,
     matrices,
@@ -14,6 +15,7 @@ from einfuse.ops import (
 __all__ = [
     "contractions",
     "creation",
+    "elementwise",
     "joining",
     "lookups",
     "matrices",

@@ -16,12 +16,17 @@ from einfuse.program.pointwise import PRIMITIVES, Primitive
 from einfuse.program.terms import Term
 
 LARGEST_UNROLLED_POWER = 64
+LARGEST_HALF_POWER = 4.5
+"""Each factor adds a rounding."""
 
 _OPERAND_NAMES = {1: ["x"], 2: ["a", "b"], 3: ["condition", "a", "b"]}
 
 
 def _applied(*terms: Term, name: str) -> Term:
-    return terms[0].graph.pointwise(name, *terms)
+    g = terms[0].graph
+    if name == "abs" and g.promotion.abs_rises_at_zero and terms[0].dtype.kind == "float":
+        name = "rising_abs"
+    return g.pointwise(name, *terms)
 
 
 def _enter(name: str, primitive: Primitive) -> None:
@@ -67,13 +72,15 @@ def greater_equal(a: Any, b: Any, /) -> Bound:
 
 @reader("pow numpy:power torch:.pow operator:pow lax:pow lax:integer_pow", takes_out=True)
 def power(base: Any, exponent: Any, /) -> Bound:
-    """A whole exponent, or a half, is compiled in."""
+    """A whole exponent, or a small number of halves, is compiled in."""
     kind = type(exponent)
     is_whole = kind is float and exponent.is_integer() and abs(exponent) <= LARGEST_UNROLLED_POWER
     if is_whole or (kind is int and abs(exponent) < 1 << 63):
         return site(_whole_power, exponent=int(exponent), as_float=is_whole), (base,)
     if kind is float and exponent == 0.5:
         return site(_root), (base,)
+    if kind is float and exponent % 1 == 0.5 and abs(exponent) <= LARGEST_HALF_POWER:
+        return site(_half_power, halves=int(exponent * 2)), (base,)
     return site(_power), (base, exponent)
 
 
@@ -104,10 +111,24 @@ def _root(x: Term) -> Term:
     return x.sqrt()
 
 
+def _half_power(x: Term, halves: int) -> Term:
+    g = x.graph
+    x = x.astype(g.common_type([x], numbers=[0.5]))
+    if x.dtype.kind == "complex":
+        return x.power(halves / 2)
+    if halves == -1 and not g.promotion.inverse_roots_are_powers:
+        return 1 / x.sqrt()
+    return x.half_power(parameters=(halves,))
+
+
 def _power(base: Term, exponent: Term) -> Term:
-    if not (dtype := base.graph.common_type([base, exponent])).is_inexact:
+    g = base.graph
+    if (dtype := g.common_type([base, exponent])).is_inexact:
+        return base.power(exponent)
+    cannot_fail = exponent.dtype.kind == "uint" or g.promotion.has_negative_integer_powers
+    if not dtype.is_integer or exponent.is_weak or not cannot_fail:
         raise DTypeError(f"{dtype} can be raised only to a Python integer; cast it to a float type")
-    return base.power(exponent)
+    return base.integer_power(exponent)
 
 
 @composite("astype .astype torch:.to lax:convert_element_type")

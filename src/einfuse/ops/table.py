@@ -6,6 +6,7 @@ either after the one library that it is for:
 
     numpy:  torch:  standard:   with no prefix, all three, wherever the name exists
     operator:                   Python's own, with its reflected and in-place forms
+    scipy:                      a ufunc of scipy.special
     lax:                        a primitive of JAX
     ef:                         a function of einfuse, or a method of its Tensor
 """

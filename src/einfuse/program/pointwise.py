@@ -14,6 +14,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from math import log, pi, sqrt
 from typing import Any, Literal
 
 from einfuse.dtypes import BFLOAT16, FLOAT16
@@ -23,9 +24,19 @@ from einfuse.dtypes import BFLOAT16, FLOAT16
 class Primitive:
     compute: Callable[..., Any]
     pull_back: Callable[..., Sequence[Any]] | None = None
-    takes: Literal["any", "numbers", "inexact", "floats", "ordered", "integers"] = "any"
-    """Integers are cast for "inexact" as a division would, and for "floats" as `exp` would;
-    other misfits are refused."""
+    takes: Literal[
+        "any",
+        "numbers",
+        "inexact",
+        "floats",
+        "reals",
+        "ordered",
+        "real numbers",
+        "integers",
+        "whole numbers",
+    ] = "any"
+    """Integers are cast for "inexact" as a division would, and for "floats" and "reals" as `exp`
+    would; other misfits are refused. The kinds of "numbers" leave out bool."""
     gives: Literal["same", "real", "bool"] = "same"
     conditions: int = 0
     """How many of the first operands are booleans, and so have no part in promotion."""
@@ -38,7 +49,7 @@ class Primitive:
 
 
 def _smooth(
-    name: str, meaning: str, slope: Callable[[Any, Any, Any], Any], cycles: float, lax: str = ""
+    name: str, meaning: str, slope: Callable[[Any, Any, Any], Any], cycles: float, also: str = ""
 ) -> Primitive:
     """A function of one operand that the code generator has."""
     return Primitive(
@@ -46,10 +57,87 @@ def _smooth(
         lambda g, y, x: [slope(g, y, x)],
         takes="floats",
         cycles=cycles,
-        spelled=f"{name} torch:.{name} ef:{name} lax:{lax or name}",
+        spelled=f"{name} torch:.{name} ef:{name} {also or f'lax:{name}'}",
         operands=1,
         summary=f"{meaning} of each element.",
     )
+
+
+def _real(
+    name: str,
+    pull_back: Callable[..., Sequence[Any]],
+    cycles: float,
+    spelled: str = "",
+    operands: int = 1,
+) -> dict[str, Primitive]:
+    """A function of real floats that the code generator has."""
+    short = name.replace("arc", "a")
+    names = [f"{word} torch:.{word}" for word in dict.fromkeys([name, short])]
+    primitive = Primitive(
+        lambda x, *others: x.elementary(name, *others),
+        pull_back,
+        takes="reals",
+        cycles=cycles,
+        spelled=spelled or " ".join([*names, f"lax:{short}"]),
+        operands=operands,
+    )
+    return {name: primitive}
+
+
+def _flat(g: Any, y: Any, *operands: Any) -> Sequence[Any]:
+    """The gradient of a step function is zero, and not absent."""
+    return [g.graph.full(0, g.dtype, x.shape) for x in operands]
+
+
+def _step(name: str, spelled: str = "") -> Primitive:
+    return Primitive(
+        lambda x: x.elementary(name), _flat, "reals", cycles=3, spelled=spelled, operands=1
+    )
+
+
+def _one_minus_square(x: Any) -> Any:
+    return (1 - x) * (x + 1)
+
+
+def _pull_back_hypot(g: Any, y: Any, a: Any, b: Any) -> Sequence[Any]:
+    length = y.equal(0).where(1, y)
+    return [g * (a / length), g * (b / length)]
+
+
+def _pull_back_angle(g: Any, y: Any, a: Any, b: Any) -> Sequence[Any]:
+    length = a.hypot(b)
+    length = length.equal(0).where(1, length)
+    return [g * b.divide(length, parameters=(2,)), -g * a.divide(length, parameters=(2,))]
+
+
+def _pull_back_copysign(g: Any, y: Any, a: Any, b: Any) -> Sequence[Any]:
+    return [g * (a.sign() * y.sign()), *_flat(g, y, b)]
+
+
+def _division(name: str, pull_back: Callable[..., Sequence[Any]]) -> Primitive:
+    return Primitive(lambda a, b: a.divided(name, b), pull_back, "real numbers", cycles=20)
+
+
+def _pull_back_remainder(g: Any, y: Any, a: Any, b: Any) -> Sequence[Any]:
+    return [g, -g * a.floor_divide(b)]
+
+
+def _bound(
+    name: str, is_free: Callable[[Any, Any], Any], is_held: Callable[[Any, Any], Any]
+) -> Primitive:
+    """Like a maximum or a minimum, but a tie gives the first operand the whole gradient."""
+    return Primitive(
+        lambda x, bound: x.extreme(name, bound),
+        lambda g, y, x, bound: [is_free(x, bound).where(g, 0), is_held(x, bound).where(g, 0)],
+        "ordered",
+        cycles=2,
+    )
+
+
+def _shift(side: str, also: str = "") -> Primitive:
+    name, short = f"bitwise_{side}_shift", f"{side[0]}shift"
+    spelled = f"numpy:{side}_shift {name} torch:.{name} operator:{short} {also}"
+    return Primitive(getattr(operator, short), takes="whole numbers", cycles=2, spelled=spelled)
 
 
 def _pull_back_choice(g: Any, y: Any, a: Any, b: Any) -> Sequence[Any]:
@@ -179,8 +267,15 @@ PRIMITIVES = {
         cycles=5,
         spelled="divide torch:div torch:.div operator:truediv lax:div",
     ),
-    "power": Primitive(lambda x, p: x.power(p), _pull_back_power, "inexact", cycles=200),
-    "power_term": Primitive(_power_term, _pull_back_power_term, "inexact", cycles=200),
+    "power": Primitive(lambda x, p: x.power(p), _pull_back_power, "inexact", cycles=60),
+    "power_term": Primitive(_power_term, _pull_back_power_term, "inexact", cycles=80),
+    "integer_power": Primitive(lambda x, p: x.power(p), takes="whole numbers", cycles=30),
+    "half_power": Primitive(
+        lambda x, halves: x.half_power(halves),
+        lambda g, y, x, halves: [g * (x.half_power(parameters=(halves - 2,)) * (halves / 2))],
+        "reals",
+        cycles=12,
+    ),
     "whole_power": Primitive(lambda x, n: x.whole_power(n), _pull_back_whole_power, cycles=2),
     "exp": _smooth("exp", "The exponential", lambda g, y, x: g * y.conj(), 10),
     "log": _smooth("log", "The natural logarithm", lambda g, y, x: g / x.conj(), 16),
@@ -198,7 +293,7 @@ PRIMITIVES = {
         "The logistic function",
         lambda g, y, x: g * x.sigmoid_slope().conj(),
         16,
-        "logistic",
+        "lax:logistic scipy:expit torch:special.expit",
     ),
     "sigmoid_slope": Primitive(
         lambda x: x.sigmoid_slope(),
@@ -206,6 +301,61 @@ PRIMITIVES = {
         takes="floats",
         cycles=16,
     ),
+    **_real("exp2", lambda g, y, x: [g * (y * log(2))], 10),
+    **_real("expm1", lambda g, y, x: [g * x.exp()], 12),
+    **_real("log1p", lambda g, y, x: [g / (x + 1)], 22),
+    **_real("log2", lambda g, y, x: [g / log(2) / x], 30, "log2 torch:.log2"),
+    **_real("log10", lambda g, y, x: [g / log(10) / x], 30, "log10 torch:.log10"),
+    **_real("cbrt", lambda g, y, x: [g / (y * y * 3)], 40, "numpy:cbrt lax:cbrt"),
+    **_real("tan", lambda g, y, x: [g * (y * y + 1)], 20),
+    **_real("arcsin", lambda g, y, x: [g / _one_minus_square(x).sqrt()], 30),
+    **_real("arccos", lambda g, y, x: [-g / _one_minus_square(x).sqrt()], 30),
+    **_real("arctan", lambda g, y, x: [g / (x * x + 1)], 20),
+    **_real("sinh", lambda g, y, x: [g * x.cosh()], 18),
+    **_real("cosh", lambda g, y, x: [g * x.sinh()], 15),
+    **_real("arcsinh", lambda g, y, x: [g / x.hypot(1)], 36),
+    **_real("arccosh", lambda g, y, x: [g / (x - 1).sqrt() / (x + 1).sqrt()], 32),
+    **_real("arctanh", lambda g, y, x: [g / _one_minus_square(x)], 28),
+    **_real(
+        "erf",
+        lambda g, y, x: [g * ((-x * x).exp() * (2 / sqrt(pi)))],
+        30,
+        "torch:erf torch:.erf torch:special.erf scipy:erf lax:erf",
+    ),
+    **_real("arctan2", _pull_back_angle, 22, operands=2),
+    **_real("hypot", _pull_back_hypot, 12, "hypot torch:.hypot", 2),
+    **_real(
+        "logaddexp",
+        lambda g, y, a, b: [g * (a - b).sigmoid(), g * (b - a).sigmoid()],
+        34,
+        "logaddexp torch:.logaddexp",
+        2,
+    ),
+    **_real("copysign", _pull_back_copysign, 1, "copysign torch:.copysign", 2),
+    **{name: _step(name) for name in ("floor", "ceil", "trunc")},
+    "rint": _step("rint", "numpy:rint"),
+    "sign": Primitive(lambda x: x.sign(), _flat, "real numbers", cycles=2),
+    "signbit": Primitive(
+        lambda x: x.signbit(),
+        takes="reals",
+        gives="bool",
+        spelled="signbit torch:.signbit",
+        operands=1,
+    ),
+    "floor_divide": _division("floor_divide", _flat),
+    "fmod": _division("fmod", lambda g, y, a, b: [g, -g * (a / b).trunc()]),
+    "remainder": _division("remainder", _pull_back_remainder),
+    "signed_remainder": Primitive(
+        lambda a, b: a.divided("remainder", b).elementary("copysign", b),
+        _pull_back_remainder,
+        "reals",
+        cycles=20,
+    ),
+    "at_least": _bound("maximum", lambda x, low: low.less_equal(x), lambda x, low: x.less(low)),
+    "at_most": _bound("minimum", lambda x, high: x.less_equal(high), lambda x, high: high.less(x)),
+    "left_shift": _shift("left", "lax:shift_left"),
+    "right_shift": _shift("right"),
+    "rising_abs": Primitive(abs, lambda g, y, x: [(-x).less_equal(0).where(g, -g)], "reals"),
     "abs": Primitive(
         abs,
         lambda g, y, x: [g * x.direction()],

@@ -16,7 +16,14 @@ from einfuse.program.notation import MAX_RANK
 from einfuse.program.pointwise import PRIMITIVES
 
 MAX_NODES = 20_000
-_REFUSED_KINDS = {"numbers": ("bool",), "ordered": ("complex",), "integers": ("float", "complex")}
+_REFUSED_KINDS = {
+    "numbers": ("bool",),
+    "ordered": ("complex",),
+    "integers": ("float", "complex"),
+    "reals": ("complex",),
+    "real numbers": ("bool", "complex"),
+    "whole numbers": ("bool", "float", "complex"),
+}
 
 
 class Graph:
@@ -95,9 +102,9 @@ class Graph:
         conditions, voters = operands[: operation.conditions], operands[operation.conditions :]
         known = [term for term in voters if isinstance(term, Term)]
         dtype = self.common_type(known, numbers=[n for n in voters if not isinstance(n, Term)])
-        if operation.takes in ("inexact", "floats"):
+        if operation.takes in ("inexact", "floats", "reals"):
             promotion = self.promotion
-            dtype = (promotion.floating if operation.takes == "floats" else promotion.inexact)(
+            dtype = (promotion.floating if operation.takes != "inexact" else promotion.inexact)(
                 dtype
             )
         if dtype.kind in _REFUSED_KINDS.get(operation.takes, ()):

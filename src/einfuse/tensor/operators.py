@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from einfuse.errors import ShapeError
+from einfuse.errors import DTypeError, ShapeError
 from einfuse.execute.site import active
 from einfuse.ops.table import OPERATIONS, Operation, spellings
 from einfuse.program.indexing import read_relayout
@@ -58,6 +58,10 @@ class Operators:
     __sub__, __rsub__, __isub__ = _operators("sub")
     __mul__, __rmul__, __imul__ = _operators("mul")
     __truediv__, __rtruediv__, __itruediv__ = _operators("truediv")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floordiv")
+    __mod__, __rmod__, __imod__ = _operators("mod")
+    __lshift__, __rlshift__, __ilshift__ = _operators("lshift")
+    __rshift__, __rrshift__, __irshift__ = _operators("rshift")
     __pow__, __rpow__, __ipow__ = _operators("pow")
     __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
     __and__, __rand__, __iand__ = _operators("and")
@@ -110,7 +114,12 @@ class Operators:
             and method == "__call__"
             and options.keys() <= {"out"}
         ):
-            return ours(*inputs, **{name: out for name, (out,) in options.items()})
+            try:
+                return ours(*inputs, **{name: out for name, (out,) in options.items()})
+            except DTypeError:
+                # NumPy has some for more types than we do, such as the arcsine of a complex number.
+                if options:
+                    raise
         if any(isinstance(out, Operators) for out in options.get("out", ())):
             return NotImplemented
         return getattr(ufunc, method)(*_for_numpy(inputs), **options)

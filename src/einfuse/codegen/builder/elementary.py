@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from einfuse.codegen.builder.ir import F64, I32, I64, IMPORT_PREFIX, Type, Value, Variable
 
-LIBRARY_FUNCTIONS = ("sin", "cos", "pow", "cexp", "clog", "csqrt", "csin", "ccos", "ctanh", "cpow")
+LIBRARY_FUNCTIONS = ("sin", "cos", "cexp", "clog", "csqrt", "csin", "ccos", "ctanh", "cpow")
 
 LN2 = Fraction("0.6931471805599453094172321214581765680755001343602552541206800094933936")
 HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996875529104874722961539082")
@@ -42,18 +42,38 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def _reduce(x: Value, period: Fraction, pieces: int) -> tuple[Value, Value]:
-    """The nearest whole number of periods, as an integer, and what is left of x."""
+def copysign(size: Value, sign: Value) -> Value:
+    return size.b.intrinsic("copysign", size, sign)
+
+
+def signbit(x: Value) -> Value:
+    return x.cast("bitcast", FORMATS[x.type.bits].bits) < 0
+
+
+def head(x: Value, bits: int) -> Value:
+    """With only its first significant bits."""
+    form = FORMATS[x.type.bits]
+    return (x.cast("bitcast", form.bits) & -(1 << form.mantissa + 1 - bits)).cast("bitcast", x.type)
+
+
+def nearest(x: Value) -> tuple[Value, Value]:
+    """The nearest whole number, as an integer and as a float, for x that is not huge."""
     form = FORMATS[x.type.bits]
     # Adding this leaves no bits for a fraction, so the adder rounds and the integer can be read off.
     magic = x.b.like(x, 1.5 * 2**form.mantissa)
-    shifted = x * float(1 / period) + magic
-    count, rest = shifted - magic, period
+    shifted = x + magic
+    return shifted.cast("bitcast", form.bits) - magic.cast("bitcast", form.bits), shifted - magic
+
+
+def _reduce(x: Value, period: Fraction, pieces: int) -> tuple[Value, Value]:
+    """The nearest whole number of periods, as an integer, and what is left of x."""
+    form, rest = FORMATS[x.type.bits], period
+    periods, count = nearest(x * float(1 / period))
     for piece in range(pieces):
         scale = 2 ** (form.short * (piece + 1) - 1)
         part = rest if piece == pieces - 1 else Fraction(round(rest * scale), scale)
         x, rest = x - count * float(part), rest - part
-    return shifted.cast("bitcast", form.bits) - magic.cast("bitcast", form.bits), x
+    return periods, x
 
 
 def power_of_two(exponent: Value, like: Value) -> Value:
@@ -73,12 +93,24 @@ def clamped(x: Value, limit: float) -> Value:
     return x.b.select(x > limit, limit, x.b.select(x < -limit, -limit, x))
 
 
+def scaled(x: Value, exponent: Value) -> Value:
+    """x 2^exponent, in two steps, each by a normal number even where the result is not one."""
+    half = x.b.emit(exponent.type, f"ashr {exponent}, {x.b.like(exponent, 1).name}")
+    return x * power_of_two(half, x) * power_of_two(exponent - half, x)
+
+
 def exp(x: Value) -> Value:
     form = FORMATS[x.type.bits]
     count, p = exp_parts(clamped(x, (form.bias + form.mantissa + 2) * log(2)))
-    # In two halves, each of which is a normal number even where the result is not.
-    half = x.b.emit(count.type, f"ashr {count}, {x.b.like(count, 1).name}")
-    return (p + 1) * power_of_two(half, x) * power_of_two(count - half, x)
+    return scaled(p + 1, count)
+
+
+def expm1(x: Value) -> Value:
+    b, limit = x.b, (FORMATS[x.type.bits].bias + 1.25) * log(2)
+    count, p = exp_parts(b.select(x < -40, -40, b.select(x > limit, limit, x)))
+    # Halved, so that the last power of two is finite.
+    half = power_of_two(count - 1, x)
+    return b.select(abs(x) < 2.0**-60, x, (p * half + (half - 0.5)) * 2)
 
 
 def tanh(x: Value) -> Value:
@@ -93,23 +125,37 @@ def sigmoid(x: Value) -> Value:
     return x.b.select(x >= 0, 1, small) / (small + 1)
 
 
-def logarithm(x: Value) -> Value:
+def split_exponent(x: Value) -> tuple[Value, Value]:
+    """e and f, where x is 2^e (1 + f), and 1 + f is between the roots of a half and of two."""
     b, form = x.b, FORMATS[x.type.bits]
     is_tiny = x < 2.0 ** (1 - form.bias)
     bits = b.select(is_tiny, x * 2.0**form.mantissa, x).cast("bitcast", form.bits)
-    # Splits x into a power of two and a number between the roots of a half and of two.
     pivot = b.like(x, sqrt(0.5)).cast("bitcast", form.bits)
     moved = bits - pivot + (form.bias << form.mantissa)
     f = ((moved & ((1 << form.mantissa) - 1)) + pivot).cast("bitcast", x.type) - 1
     exponent = ((moved >> form.mantissa).cast("trunc", I32) - form.bias).cast("sitofp", x.type)
-    exponent = b.select(is_tiny, exponent - form.mantissa, exponent)
+    return b.select(is_tiny, exponent - form.mantissa, exponent), f
+
+
+def as_logarithm(x: Value, result: Value) -> Value:
+    """The result if x is positive and finite, and otherwise what any logarithm gives."""
+    special = x.b.select(x.equals(0), -inf, x.b.select(x < 0, nan, x))
+    return x.b.select((x > 0) & (x < inf), result, special)
+
+
+def logarithm(x: Value) -> Value:
+    form, (exponent, f) = FORMATS[x.type.bits], split_exponent(x)
     s = f / (f + 2)
     series = s * s * polynomial(s * s, [2 / (2 * n + 3) for n in range(form.log_terms)])
     high = Fraction(round(LN2 * 2**form.short), 2**form.short)
     result = exponent * float(high) + (f - (s * (f - series) - exponent * float(LN2 - high)))
-    return b.select(
-        (x > 0) & (x < inf), result, b.select(x.equals(0), -inf, b.select(x < 0, nan, x))
-    )
+    return as_logarithm(x, result)
+
+
+def log1p(x: Value) -> Value:
+    total = x + 1
+    lost = x.b.select((total > 0) & (total < inf), (x - (total - 1)) / total, 0)
+    return x.b.select(total.equals(1), x, logarithm(total) + lost)
 
 
 def any_lane(mask: Value) -> Value:
@@ -117,31 +163,55 @@ def any_lane(mask: Value) -> Value:
     return mask.b.emit(Type(f"i{lanes}", lanes), f"bitcast {mask} to i{lanes}").differs(0)
 
 
-def _sine(x: Value, name: str) -> Value:
-    b, form = x.b, FORMATS[x.type.bits]
+def _quadrant(x: Value) -> tuple[Value, Value, Value]:
+    """The nearest number of quarter turns, and the sine and cosine of what is left."""
+    form = FORMATS[x.type.bits]
     quarters, r = _reduce(x, HALF_PI, 4)
-    quarters += int(name == "cos")
     square = r * r
     signs = [(-1) ** n for n in range(form.sine_terms + 1)]
     odd = r + r * square * polynomial(
         square, [signs[n] / factorial(2 * n + 1) for n in range(1, form.sine_terms)]
     )
     even = polynomial(square, [sign / factorial(2 * n) for n, sign in enumerate(signs)])
-    value = b.select((quarters & 1).differs(0), even, b.select(x.equals(0), x, odd))
-    result = Variable(b.select((quarters & 2).differs(0), -value, value))
+    return quarters, x.b.select(x.equals(0), x, odd), even
+
+
+def _unless_large(x: Value, value: Value, otherwise: Callable[[], Value]) -> Value:
+    """`_quadrant` cannot reduce a large angle."""
+    form, result = FORMATS[x.type.bits], Variable(value)
     is_large = abs(x) > 2.0 ** (form.mantissa - form.short) * pi / 2
-    with b.when(any_lane(is_large), [result]):
-        result.value = b.select(is_large, library(name, [x])[0], result.value)
+    with x.b.when(any_lane(is_large), [result]):
+        result.value = x.b.select(is_large, otherwise(), value)
     return result.value
+
+
+def sine(x: Value, name: str) -> Value:
+    """The name is "sin" or "cos"."""
+    quarters, odd, even = _quadrant(x)
+    quarters += int(name == "cos")
+    value = x.b.select((quarters & 1).differs(0), even, odd)
+    value = x.b.select((quarters & 2).differs(0), -value, value)
+    return _unless_large(x, value, lambda: library(name, [x])[0])
+
+
+def tan(x: Value) -> Value:
+    quarters, odd, even = _quadrant(x)
+    is_turned = (quarters & 1).differs(0)
+    value = x.b.select(is_turned, -even, odd) / x.b.select(is_turned, odd, even)
+    return _unless_large(x, value, lambda: library("sin", [x])[0] / library("cos", [x])[0])
 
 
 def hypot(x: Value, y: Value) -> Value:
     b, x, y = x.b, abs(x), abs(y)
-    large, small = b.select(x > y, x, y), b.select(x > y, y, x)
-    ratio = b.select(small.equals(0), 0, small / large)
-    return b.select(
-        x.equals(inf) | y.equals(inf), inf, large * b.intrinsic("sqrt", ratio * ratio + 1)
-    )
+    # Scaled by a power of two, so that the squares stay in range.
+    limit, total = 2.0 ** (FORMATS[x.type.bits].bias * 2 // 5), x + y
+    is_large, is_small = total > limit, total < 1 / limit
+    scale, back = [
+        b.select(is_large, 1 / factor, b.select(is_small, factor, b.like(x, 1)))
+        for factor in (limit**2, limit**-2)
+    ]
+    u, v = x * scale, y * scale
+    return b.select(x.equals(inf) | y.equals(inf), inf, b.intrinsic("sqrt", u * u + v * v) * back)
 
 
 def library(name: str, operands: Sequence[Value], *, is_complex: bool = False) -> list[Value]:
@@ -165,15 +235,3 @@ def library(name: str, operands: Sequence[Value], *, is_complex: bool = False) -
         (memory + n * size).load(F64.times(type.lanes)).cast("fptrunc", type)
         for n in range(len(parts))
     ]
-
-
-REAL_FUNCTIONS: dict[str, Callable[..., Value]] = {
-    "exp": exp,
-    "log": logarithm,
-    "sqrt": lambda x: x.b.intrinsic("sqrt", x),
-    "sin": lambda x: _sine(x, "sin"),
-    "cos": lambda x: _sine(x, "cos"),
-    "tanh": tanh,
-    "sigmoid": sigmoid,
-    "pow": lambda x, p: library("pow", [x, p])[0],
-}

@@ -9,8 +9,9 @@ from math import inf
 from operator import and_, or_
 from typing import Any, NamedTuple
 
-from einfuse.codegen.builder import elementary
+from einfuse.codegen.builder import elementary, powers, rounding
 from einfuse.codegen.builder.casts import cast, held_as
+from einfuse.codegen.builder.functions import REAL_FUNCTIONS
 from einfuse.codegen.builder.ir import I8, I32, I64, VOID, Builder, Index, Type, Value, Variable
 from einfuse.dtypes import BOOL, DType
 from einfuse.planning.plan import STREAMED_BYTES
@@ -132,13 +133,52 @@ class Number:
     def elementary(self, name: str, *others: Number) -> Number:
         parts = [part for number in (self, *others) for part in number.parts]
         if self.dtype.parts == 1:
-            return self._of(elementary.REAL_FUNCTIONS[name](*parts))
+            return self._of(REAL_FUNCTIONS[name](*parts))
         if name == "sigmoid":
             real, imaginary = self._of(*[part * 0.5 for part in parts]).elementary("tanh").parts
             return self._of(real * 0.5 + 0.5, imaginary * 0.5)
         return self._of(*elementary.library(f"c{name}", parts, is_complex=True))
 
+    def divided(self, name: str, other: Number) -> Number:
+        """By "floor_divide", "remainder" or "fmod"."""
+        if self.dtype.kind == "float":
+            return self.elementary(name, other)
+        quotient, rest = rounding.divide_integers(
+            self.parts[0], other.parts[0], signed=self.dtype.kind == "int", floors=name != "fmod"
+        )
+        return self._of(quotient if name == "floor_divide" else rest)
+
+    def __lshift__(self, other: Number) -> Number:
+        return self._shifted("shl", other)
+
+    def __rshift__(self, other: Number) -> Number:
+        return self._shifted("ashr" if self.dtype.kind == "int" else "lshr", other)
+
+    def _shifted(self, opcode: str, other: Number) -> Number:
+        """A count that is negative or too large shifts every bit out."""
+        (x,), (count,) = self.parts, other.parts
+        is_within = count.compare("<", x.type.bits, unsigned=True)
+        count = x.b.select(is_within, count, x.type.bits - 1)
+        shifted = x.b.emit(x.type, f"{opcode} {x}, {count.name}")
+        return self._of(shifted if opcode == "ashr" else x.b.select(is_within, shifted, 0))
+
+    def sign(self) -> Number:
+        """0 for a NaN."""
+        if self.dtype.kind == "float":
+            return self.direction()
+        unit = self.like(1).where(self.truth(), self)
+        return self.like(-1).where(self.parts[0] < 0, unit) if self.dtype.kind == "int" else unit
+
+    def signbit(self) -> Number:
+        return Number(BOOL, (elementary.signbit(self.parts[0]).cast("zext", I8),))
+
+    def half_power(self, halves: int) -> Number:
+        return self._of(powers.half_power(self.parts[0], halves))
+
     def power(self, exponent: Number) -> Number:
+        if self.dtype.is_integer:
+            signed = self.dtype.kind == "int"
+            return self._of(powers.integer_power(self.parts[0], exponent.parts[0], signed=signed))
         result = self.elementary("pow", exponent)
         # C leaves a complex zero to the power of zero open.
         return result.where(exponent.truth(), self.like(1)) if self.dtype.parts == 2 else result

@@ -5,23 +5,24 @@ They take scalar doubles, and rely on a fused multiply-add. Special values follo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
-from math import factorial, inf, nan, pi, sqrt
+from math import factorial, inf, nan, pi
 
+from einfuse.codegen.builder.angles import arctan2
 from einfuse.codegen.builder.elementary import (
     COMPLEX,
     HALF_PI,
-    LN2,
-    REAL_FUNCTIONS,
     clamped,
+    copysign,
     exp,
     exp_parts,
     hypot,
     logarithm,
     polynomial,
     power_of_two,
+    sine,
     tanh,
 )
 from einfuse.codegen.builder.ir import F64, I64, IMPORT_PREFIX, Module, Value, integer
@@ -37,7 +38,7 @@ def define_library(module: Module) -> None:
     for name, (emit, arity) in _FUNCTIONS.items():
         if module.declarations.pop(IMPORT_PREFIX + name, None) is None:
             continue
-        returns = F64 if name in REAL_FUNCTIONS else COMPLEX
+        returns = F64 if arity == 1 else COMPLEX
         with module.function(IMPORT_PREFIX + name, returns, [F64] * arity, internal=True) as b:
             result = emit(*b.arguments)
             if not isinstance(result, Value):
@@ -84,17 +85,6 @@ class _Wide:
         high = self.high * other.high
         exact = _Wide(high, high.b.intrinsic("fma", self.high, other.high, -high))
         return exact._plus_smaller(self.high * other.low + self.low * other.high)
-
-    def series(self, coefficients: Sequence[Fraction]) -> _Wide:
-        """A polynomial in which all but the first three terms are small enough for doubles."""
-        total = _Wide.of(polynomial(self.high, [float(c) for c in coefficients[3:]]))
-        for coefficient in reversed(coefficients[:3]):
-            total = total * self + coefficient
-        return total
-
-
-def _copysign(size: Value, sign: Value) -> Value:
-    return size.b.intrinsic("copysign", size, sign)
 
 
 def _scaled(x: Value, y: Value, exponent: Value) -> Value:
@@ -151,42 +141,9 @@ def _sine(x: Value, quarters_ahead: int) -> Value:
     return b.select(size < inf, b.select((quarters & 2).differs(0), -value, value), nan)
 
 
-def _wide_logarithm(x: Value) -> _Wide:
-    """Good to 66 bits, since exp magnifies the error up to 745 times. x is positive and finite."""
-    b, is_tiny = x.b, x < 2.0**-1022
-    bits = b.select(is_tiny, x * 2.0**52, x).cast("bitcast", I64)
-    exponent = b.emit(I64, f"ashr {bits - b.like(x, sqrt(0.5)).cast('bitcast', I64)}, 52")
-    m = (bits - (exponent << 52)).cast("bitcast", F64)
-    exponent = b.select(is_tiny, exponent - 52, exponent)
-    # log(m) is 2 atanh(s), where s is (m - 1) / (m + 1).
-    above, below = m - 1, _Wide.sum(m, b.like(m, 1))
-    quotient = above / below.high
-    remainder = b.intrinsic("fma", -quotient, below.high, above) - quotient * below.low
-    s = _Wide(quotient, remainder / below.high)
-    series = (s * s).series([Fraction(2, 2 * n + 1) for n in range(13)])
-    return _Wide.of(exponent.cast("sitofp", F64)) * LN2 + s * series
-
-
-def _pow(x: Value, y: Value) -> Value:
-    # Any larger exponent is even too, and takes every base but 1 and -1 out of range.
-    b, size, y = x.b, abs(x), clamped(y, 2.0**64)
-    power = _wide_logarithm(size) * _Wide.of(y)
-    count = b.intrinsic("rint", power.high * float(1 / LN2))
-    # The one rounding that matters comes last, so a result that a double can hold is exact.
-    rest = (power + _Wide.of(count) * -LN2).series([Fraction(1, factorial(n)) for n in range(16)])
-    result = _scaled(rest.high, b.like(x, 1), count.cast("fptosi", I64))
-    is_ordinary = (size > 0) & (size < inf)
-    rough = b.select(is_ordinary, power.high, y * b.select(size.equals(0), -inf, size))
-    result = b.select(abs(rough) < _EXP_LIMIT, result, b.select(rough < 0, 0, rough * inf))
-    is_whole, is_even = [b.intrinsic("trunc", v).equals(v) for v in (y, y * 0.5)]
-    result = b.select(is_whole & ~is_even, _copysign(result, x), result)
-    result = b.select(is_ordinary & (x < 0) & ~is_whole, nan, result)
-    return b.select(x.equals(1) | y.equals(0), 1, result)
-
-
 def _direction(angle: Value, growth: Value) -> Complex:
     """Cosine and sine. Where the growth is infinite, so is a result, even if the angle is lost."""
-    cos, sin = REAL_FUNCTIONS["cos"](angle), REAL_FUNCTIONS["sin"](angle)
+    cos, sin = sine(angle, "cos"), sine(angle, "sin")
     return angle.b.select(cos.differs(cos) & abs(growth).equals(inf), 1, cos), sin
 
 
@@ -228,22 +185,10 @@ def _ctanh(x: Value, y: Value) -> Complex:
     return _unless_zero(x, t / below), imaginary
 
 
-def _arctangent(x: Value) -> Value:
-    """For x from 0 to 1."""
-    is_far = x > sqrt(2) - 1
-    t = x.b.select(is_far, (x - 1) / (x + 1), x)
-    angle = t + t * t * t * polynomial(t * t, [(-1) ** n / (2 * n + 1) for n in range(1, 21)])
-    return x.b.select(is_far, angle + pi / 4, angle)
-
-
 def _clog(x: Value, y: Value) -> Complex:
     b, is_steep = x.b, abs(y) > abs(x)
     large, small = abs(b.select(is_steep, y, x)), abs(b.select(is_steep, x, y))
-    # Two zeros count as lying on the axis, and two infinities on the diagonal.
     ratio = b.select(small.equals(large), (small > 0).cast("uitofp", F64), small / large)
-    angle = _arctangent(ratio)
-    angle = b.select(is_steep, pi / 2 - angle, angle)
-    angle = b.select(x.cast("bitcast", I64) < 0, pi - angle, angle)
     # Far from the unit circle, the larger part is divided out so that the squares stay in range.
     is_near = (large > 0.125) & (large < 8)
     u, v = _Wide.of(b.select(is_near, large, 1)), _Wide.of(b.select(is_near, small, ratio))
@@ -251,7 +196,7 @@ def _clog(x: Value, y: Value) -> Complex:
     square = u * u + -1 + v * v + 1
     real = (logarithm(square.high) + square.low / square.high) * 0.5
     real += logarithm(b.select(is_near, 1, large))
-    return b.select(large.equals(inf) | small.equals(inf), inf, real), _copysign(angle, y)
+    return b.select(large.equals(inf) | small.equals(inf), inf, real), arctan2(y, x)
 
 
 def _csqrt(x: Value, y: Value) -> Complex:
@@ -262,7 +207,7 @@ def _csqrt(x: Value, y: Value) -> Complex:
     large = b.intrinsic("sqrt", (u + hypot(u, v)) * 0.5) / root
     small = b.select(large.equals(0), 0, abs(y) / (large * 2))
     large, small = [b.select(abs(y).equals(inf), inf, part) for part in (large, small)]
-    return b.select(x < 0, small, large), _copysign(b.select(x < 0, large, small), y)
+    return b.select(x < 0, small, large), copysign(b.select(x < 0, large, small), y)
 
 
 def _cpow(x: Value, y: Value, u: Value, v: Value) -> Complex:
@@ -280,8 +225,7 @@ _FUNCTIONS: dict[str, tuple[Callable[..., Value | Complex], int]] = {
     "ccos": (_ccos, 2),
     "ctanh": (_ctanh, 2),
     "cpow": (_cpow, 4),
-    "pow": (_pow, 2),
-    "sin": (lambda x: _sine(x, 0) * _copysign(x.b.like(x, 1), x), 1),
+    "sin": (lambda x: _sine(x, 0) * copysign(x.b.like(x, 1), x), 1),
     "cos": (lambda x: _sine(x, 1), 1),
 }
 """Each with its number of arguments. Sine and cosine come last, since the others declare them."""

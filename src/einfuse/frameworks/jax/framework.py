@@ -42,6 +42,7 @@ caches.on_clear.append(_habits.clear)
 
 class JaxPromotion(dtypes.Promotion):
     compares_exactly, roots_are_powers = False, True
+    integer_division_by_zero, signs_zero_remainders, abs_rises_at_zero = "dividend", False, True
 
     def common(self, arrays: Sequence[tuple[DType, int]], numbers: Sequence[complex]) -> DType:
         known = [jax.dtypes.canonicalize_dtype(dtype.numpy) for dtype, _ in arrays]

@@ -42,6 +42,8 @@ class TorchPromotion(dtypes.Promotion):
     """Tensors with axes outrank those without, which outrank numbers."""
 
     compares_exactly, widens_lone_sums = False, True
+    inverse_roots_are_powers, has_negative_integer_powers = False, True
+    integer_division_by_zero, signs_zero_remainders = "error", False
 
     def common(self, arrays: Sequence[tuple[DType, int]], numbers: Sequence[complex]) -> DType:
         tiers = [
@@ -69,7 +71,14 @@ class TorchPromotion(dtypes.Promotion):
     floating = inexact
 
     def wraps_numbers(self, operation: str) -> bool:
-        return operation not in ("where", "maximum", "minimum", "whole_power")
+        return operation not in (
+            "where",
+            "maximum",
+            "minimum",
+            "at_least",
+            "at_most",
+            "whole_power",
+        )
 
     def rounds_scalars(self, operation: str) -> bool:
         return operation not in ("multiply", "divide")
