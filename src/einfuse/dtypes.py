@@ -162,6 +162,8 @@ class Promotion:
     """What the remainder is then."""
     signs_zero_remainders = True
     """Whether a remainder of zero has the divisor's sign, and not the dividend's."""
+    clip_ties: Literal["shared", "flat at numbers", "unknown"] = "shared"
+    """The gradient of `clip` at a bound. "shared" is as for `maximum` and `minimum`."""
     abs_rises_at_zero = False
     """Whether the slope of `abs` at zero is 1, and not 0."""
     widens_lone_sums = False

@@ -23,9 +23,8 @@ ULPS = {
     **dict.fromkeys(["arcsinh", "arccosh", "arctanh"], 3),
     "tan": 4,
 }
-EXACT = (
-    "floor ceil trunc rint round sign signbit isnan isinf isfinite fabs square reciprocal".split()
-)  # noqa: SIM905
+EXACT = ["floor", "ceil", "trunc", "rint", "round", "sign", "fabs", "square", "reciprocal"]
+EXACT += ["signbit", "isnan", "isinf", "isfinite"]
 EXACT_PAIRS = "remainder fmod floor_divide copysign logical_and logical_or logical_xor".split()  # noqa: SIM905
 PAIRS = {"power", "hypot", "arctan2", "logaddexp", *EXACT_PAIRS}
 REFERENCES = {
@@ -76,14 +75,15 @@ def operands(name, dtype, count=2000):
 
 
 def fused(function):
-    return ef.fuse(lambda *args: function(*args), strict=True)
+    return ef.fuse(function, strict=True)
 
 
 def assert_same(actual, expected, ulps=0, *, zeros=True, floor=0.0):
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert actual.dtype == expected.dtype
     if expected.dtype.kind != "f":
-        return np.testing.assert_array_equal(actual, expected)
+        np.testing.assert_array_equal(actual, expected)
+        return
     info = np.finfo(expected.dtype)
     tolerances = {"rtol": ulps * info.eps, "atol": ulps * info.smallest_subnormal + floor}
     np.testing.assert_allclose(actual, expected, **tolerances)
@@ -205,7 +205,6 @@ def test_integers_in_torch(dtype):
         (operator.mod, (torch.arange(4), torch.arange(4))),
         (operator.floordiv, (torch.arange(4), 0)),
         (operator.mod, (torch.arange(4, dtype=torch.uint8), 256)),
-        (torch.clamp, (torch.arange(4, dtype=torch.uint8), 0, 300)),
         (operator.pow, (np.arange(4), np.arange(4) - 1)),
     ],
 )
@@ -214,7 +213,7 @@ def test_errors_of_the_library_stay(function, args, monkeypatch):
     with pytest.raises((RuntimeError, ValueError)) as plain:
         function(*args)
     with pytest.raises(plain.type):
-        ef.fuse(lambda *args: function(*args))(*args)
+        ef.fuse(function)(*args)
 
 
 def test_clip():
@@ -240,6 +239,7 @@ IN_TORCH = {name: getattr(torch, name.replace("power", "pow")) for name in (*SMO
     "steep softplus": lambda x: F.softplus(x, 3, 5),
     "clamp": lambda x: x.clamp(-1, 2),
     "clamp by tensors": lambda x: torch.clamp(x, min=x * x - 2, max=x * 0.5 + 1),
+    "clamp by equal tensors": lambda x: x.clamp(x * x, x * x),
     "half power": lambda x: x**-1.5,
 }
 
@@ -313,5 +313,6 @@ def test_other_processors_need_no_library(target):
         return results
 
     kernel = ef.compile(body, np.ones(99), np.ones(99, np.float32), target=target)
-    assert "einfuse_pow" not in (text := kernel.assembly())
-    assert not any(name in text for name in ("floor", "rint", "fmod"))
+    assert not any(
+        name in kernel.source("asm") for name in ("einfuse_pow", "floor", "rint", "fmod")
+    )

@@ -11,6 +11,7 @@ from einfuse.errors import DTypeError
 from einfuse.ops.table import Bound, composite, reader, site
 from einfuse.program.terms import Term
 
+_FLAT_IN_A_TIE = {"maximum": "at_least", "minimum": "at_most"}
 _MOST_DECIMALS = 22
 """Beyond this, a power of ten is not exact."""
 
@@ -134,7 +135,8 @@ def _divided(a: Term, b: Term, name: str, nonzero_in: tuple[int, ...]) -> Term:
     if dtype.is_integer and dtype.size not in nonzero_in and by_zero != "zero":
         if by_zero == "dividend" and name == "fmod":
             return b.equal(0).where(a, a.fmod(b))
-        raise DTypeError("these integers can be divided only by a Python integer that is not zero")
+        if by_zero == "error" or name == "floor_divide":
+            raise DTypeError("these integers can be divided only by a Python integer that is not 0")
     if name == "remainder" and dtype.kind == "float" and g.promotion.signs_zero_remainders:
         name = "signed_remainder"
     return g.pointwise(name, a, b)
@@ -173,19 +175,28 @@ def shift_unsigned(a: Term, b: Term, /) -> Term:
 
 
 @reader("clip .clip torch:clamp torch:.clamp", takes_out=True)
-def clip(x: Any, /, min: Any = None, max: Any = None) -> Bound:
-    bounds = {name: b for name, b in (("at_least", min), ("at_most", max)) if b is not None}
-    if not bounds:
+def clip(
+    x: Any, /, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: Any = None
+) -> Bound:
+    given = {"maximum": a_min if min is None else min, "minimum": a_max if max is None else max}
+    if not (bounds := {name: bound for name, bound in given.items() if bound is not None}):
         raise TypeError("clip needs a bound")
     return site(_clipped, names=tuple(bounds)), (x, *bounds.values())
 
 
 def _clipped(x: Term, *bounds: Term, names: tuple[str, ...]) -> Term:
-    g = x.graph
-    x = x.astype(g.common_type([x, *bounds]))
+    g, is_plain = x.graph, x.graph.promotion.clip_ties == "shared"
+    result = x = x.astype(g.common_type([x, *bounds]))
+    if g.promotion.clip_ties == "unknown" and x.dtype.is_inexact:
+        raise DTypeError("the gradient of this library's clip at a bound is not known")
     for name, bound in zip(names, bounds, strict=True):
-        x = g.pointwise(name, x, bound)
-    return x
+        is_flat = bound.is_weak and not is_plain
+        result = g.pointwise(_FLAT_IN_A_TIE[name] if is_flat else name, result, bound)
+    if is_plain or len(bounds) == 1 or bounds[0].is_weak or not x.dtype.is_inexact:
+        return result
+    # Between equal bounds, torch gives the whole gradient to one operand.
+    low, high = [bound.astype(x.dtype) for bound in bounds]
+    return low.equal(high).where(x.less(low).where(low, high.less(x).where(high, x)), result)
 
 
 @reader("torch:clamp_min torch:.clamp_min", takes_out=True)
@@ -202,11 +213,9 @@ def clamp_max(x: Any, /, max: Any) -> Bound:
 
 
 def _size(x: Term) -> Term:
-    """The magnitude, which has overflowed if it would have in memory."""
     if x.dtype.kind == "complex":
         raise DTypeError("the magnitude of a finite complex number may be infinite")
-    is_half = x.dtype != x.dtype.arithmetic
-    return (x.rounded(x.dtype) if is_half else x).abs()
+    return x.abs()
 
 
 @composite(_everywhere("isnan"), takes_out=True)

@@ -122,13 +122,11 @@ def _pull_back_remainder(g: Any, y: Any, a: Any, b: Any) -> Sequence[Any]:
     return [g, -g * a.floor_divide(b)]
 
 
-def _bound(
-    name: str, is_free: Callable[[Any, Any], Any], is_held: Callable[[Any, Any], Any]
-) -> Primitive:
-    """Like a maximum or a minimum, but a tie gives the first operand the whole gradient."""
+def _bound(name: str, is_free: Callable[[Any, Any], Any]) -> Primitive:
+    """A maximum or a minimum with a constant, which is flat in a tie."""
     return Primitive(
         lambda x, bound: x.extreme(name, bound),
-        lambda g, y, x, bound: [is_free(x, bound).where(g, 0), is_held(x, bound).where(g, 0)],
+        lambda g, y, x, bound: [is_free(x, bound).where(g, 0), None],
         "ordered",
         cycles=2,
     )
@@ -351,8 +349,8 @@ PRIMITIVES = {
         "reals",
         cycles=20,
     ),
-    "at_least": _bound("maximum", lambda x, low: low.less_equal(x), lambda x, low: x.less(low)),
-    "at_most": _bound("minimum", lambda x, high: x.less_equal(high), lambda x, high: high.less(x)),
+    "at_least": _bound("maximum", lambda x, low: low.less(x)),
+    "at_most": _bound("minimum", lambda x, high: x.less(high)),
     "left_shift": _shift("left", "lax:shift_left"),
     "right_shift": _shift("right"),
     "rising_abs": Primitive(abs, lambda g, y, x: [(-x).less_equal(0).where(g, -g)], "reals"),

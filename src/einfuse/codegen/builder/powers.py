@@ -6,8 +6,10 @@ float64 in pairs of doubles, the first cut short so that its products need no fu
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from decimal import Decimal
 from fractions import Fraction
+from itertools import batched
 from math import factorial, inf, nan
 
 from einfuse.codegen.builder.elementary import (
@@ -41,6 +43,18 @@ def _pieces(constant: Fraction, bits: int) -> tuple[float, float]:
     return float(high), float(constant - high)
 
 
+def _by_pairs(x: Value, coefficients: Sequence[float]) -> Value:
+    """A polynomial by Estrin's scheme, since a power is one long chain that waits on each step."""
+    terms = [x.b.like(x, coefficient) for coefficient in coefficients]
+    while len(terms) > 1:
+        terms = [
+            x.b.intrinsic("fmuladd", pair[1], x, pair[0]) if len(pair) == 2 else pair[0]
+            for pair in batched(terms, 2)
+        ]
+        x *= x
+    return terms[0]
+
+
 def _arctanh_tail(square: Decimal) -> Decimal:
     """(3 arctanh(s) - 3 s - s^3) / s^5"""
     return sum([3 * square**n / (2 * n + 5) for n in range(30)], Decimal(0))
@@ -55,7 +69,7 @@ def _wide_logarithm(x: Value) -> tuple[Value, Value]:
     low = (f - high * 2 - high * f_high - high * (f - f_high)) * inverse
     s, high_square = high + low, high * high
     square, first, second = s * s, high * 3, high_square * high
-    tail = square * square * s * polynomial(square, fitted(_arctanh_tail, 0, _LARGEST_SQUARE, 7))
+    tail = square * square * s * _by_pairs(square, fitted(_arctanh_tail, 0, _LARGEST_SQUARE, 8))
     high, low = _sum(first, second, low * (square + s * high + high_square + 3) + tail)
     high, low = _product(high, low, Fraction(2, 3))
     ln2_high, ln2_low = _pieces(LN2, 40)
@@ -77,7 +91,7 @@ def _doubled_logarithm(x: Value) -> Value:
     exponent, f = [part.cast("fpext", F64) for part in split_exponent(x)]
     s = f / (f + 2)
     tail = [term * 2 / 3 for term in fitted(_arctanh_tail, 0, _LARGEST_SQUARE, 3)]
-    return exponent * float(LN2) + s * polynomial(s * s, [2, 2 / 3, *tail])
+    return exponent * float(LN2) + s * _by_pairs(s * s, [2, 2 / 3, *tail])
 
 
 def _wide_exp(high: Value, low: Value) -> Value:
@@ -88,7 +102,7 @@ def _wide_exp(high: Value, low: Value) -> Value:
     high, low = high - whole * ln2_high, low - whole * ln2_low
     r = high + low
     first = r + 1
-    rest = r * r * polynomial(r, [1 / factorial(n) for n in range(2, 15)])
+    rest = r * r * _by_pairs(r, [1 / factorial(n) for n in range(2, 15)])
     return scaled(first + (1 - first + r + (high - r + low) * first + rest), count)
 
 
@@ -98,21 +112,26 @@ def _positive_power(x: Value, y: Value) -> Value:
         return _wide_exp(y_high * high, (y - y_high) * high + y * low)
     power = clamped(_doubled_logarithm(x) * y.cast("fpext", F64), 110)
     count, whole = nearest(power * float(1 / LN2))
-    series = polynomial(power - whole * float(LN2), [1 / factorial(n) for n in range(9)])
+    series = _by_pairs(power - whole * float(LN2), [1 / factorial(n) for n in range(9)])
     return (series * power_of_two(count, series)).cast("fptrunc", F32)
 
 
 def power(x: Value, y: Value) -> Value:
-    """Special values follow C99."""
     # Any larger exponent is even too, and takes every base but 1 and -1 out of range.
-    b, size, y = x.b, abs(x), clamped(y, 2.0**64)
-    is_ordinary = (size > 0) & (size < inf)
-    growth = y * (size - 1)
-    extreme = b.select(growth < 0, 0, growth * inf)
-    result = b.select(is_ordinary, _positive_power(size, y), extreme)
+    y = clamped(y, 2.0**64)
+    result = Variable(_positive_power(abs(x), y))
+    with x.b.when(any_lane(~((x > 0) & (x < inf) & y.equals(y))), [result]):
+        result.value = _special_power(x, y, result.value)
+    return result.value
+
+
+def _special_power(x: Value, y: Value, of_size: Value) -> Value:
+    """As C99 has it, given the power of the magnitude if that is positive and finite."""
+    b, size = x.b, abs(x)
+    is_ordinary, growth = (size > 0) & (size < inf), y * (size - 1)
+    result = b.select(is_ordinary, of_size, b.select(growth < 0, 0, growth * inf))
     is_whole, is_even = [rint(v).equals(v) for v in (y, y * 0.5)]
-    is_odd = is_whole & ~is_even
-    result = b.select(is_odd, copysign(result, x), result)
+    result = b.select(is_whole & ~is_even, copysign(result, x), result)
     result = b.select(is_ordinary & (x < 0) & ~is_whole, nan, result)
     return b.select(x.equals(1) | y.equals(0), 1, result)
 

@@ -44,6 +44,8 @@ class TorchPromotion(dtypes.Promotion):
     compares_exactly, widens_lone_sums = False, True
     inverse_roots_are_powers, has_negative_integer_powers = False, True
     integer_division_by_zero, signs_zero_remainders = "error", False
+    # Releases differ on this, so earlier ones do their own clipping of floats.
+    clip_ties = "flat at numbers" if torch.__version__ >= "2.16" else "unknown"
 
     def common(self, arrays: Sequence[tuple[DType, int]], numbers: Sequence[complex]) -> DType:
         tiers = [
