@@ -9,6 +9,7 @@ shadows stay close, so rounding can flip no comparison or branch, and its effect
 
 import argparse
 import re
+import resource
 import sys
 from collections import Counter
 from contextlib import nullcontext
@@ -22,28 +23,15 @@ import numpy as np
 
 import einfuse as ef
 from tests.fuzz import interpreter
-from tests.fuzz.comparison import (
-    ARRAYS,
-    KINDS,
-    ROUNDINGS,
-    Case,
-    Holder,
-    are_close,
-    compiled,
-    difference,
-    memory,
-    namespace,
-    quietly,
-    shrunk,
-    walk,
-)
+from tests.fuzz.arrays import ARRAYS, KINDS, Holder, memory, namespace, walk
+from tests.fuzz.comparison import ROUNDINGS, Case, are_close, compiled, difference, quietly, shrunk
 from tests.fuzz.statements import DTYPES, Proposer, guarded
 
 SHARES = {"numpy": 45, "torch": 33, "tensor": 12, "standard": 8, "jax": 2}
 """JAX compiles each new operation, even when it runs plain."""
 NUDGE = 8
 """Roundings. A pointwise function is off by one or two, and a sum by a few more."""
-LARGEST_VALUE, MOST_ELEMENTS = 2000, 40_000
+LARGEST_VALUE, MOST_ELEMENTS, MOST_BYTES = 2000, 40_000, 6 << 30
 _NOISE = np.random.default_rng(0).uniform(-NUDGE, NUDGE, 2 * MOST_ELEMENTS)
 
 
@@ -113,7 +101,7 @@ class _Writer:
             floats = ["float32"]
         self.epsilon = max(float(np.finfo(name).eps) for name in floats)
         self.proposer = Proposer(random, self.library, self.dtypes)
-        self.setup, self.arguments, self.statements = [], [], ["log = []"]
+        self.setup, self.arguments, self.statements, self._logged = [], [], ["log = []"], 0
         self._write_setup()
         if self.library == "standard":
             self.statements.append("xp = a0.__array_namespace__()")
@@ -238,6 +226,9 @@ class _Writer:
         if "asarray" in "".join(self.statements) and re.search(" is |resize|writeable", statement):
             # Within the body, np.asarray(x) has the memory of a stand-in but cannot be that very object.
             return True
+        if re.search(r"(c0|m0|items|table|state)\S* [!=]= ", statement):
+            # Python turns `array == stand_in` round, and leaves no way to tell. Only the layout differs.
+            return True
         self._logged = len(self.worlds[0].names["log"])
         before = _fingerprint(self.worlds[0])
         try:
@@ -311,8 +302,10 @@ def random_case(seed, library=None):
 def failure(case, *, compiles):
     """A report with the shortest function that shows a difference, or None if there is none."""
     with nullcontext() if compiles else interpreter.interpreting():
-        if difference(case) is None:
+        if (found := difference(case)) is None:
             return None
+        if difference(case) is None:
+            return f"{case}\n{found}\nA second run shows no difference."
         case = shrunk(case)
         return f"{case}\n{difference(case)}"
 
@@ -325,6 +318,8 @@ def main():
     parser.add_argument("--compile-every", type=int, default=20, help="the rest are interpreted")
     parser.add_argument("--seconds", type=float, default=float("inf"))
     options = parser.parse_args()
+    # A random outer product can be enormous. Its MemoryError drops the statement.
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     counts, failures, start = Counter(), 0, monotonic()
     for seed in range(options.seed, options.seed + options.cases):
         if monotonic() - start > options.seconds:

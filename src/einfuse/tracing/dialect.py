@@ -125,12 +125,13 @@ class Dialect:
         return self.array(np.broadcast_to(np.zeros((), form.input.dtype.numpy), form.shape), form)
 
     def miniature(self, form: Form) -> Any:
-        """An array that the library treats as it would one of this form, with axes of 2 at the most."""
-        shape = tuple([min(extent, 2) for extent in form.shape])
+        """An array that the library treats as it would one of this form, with axes of 3 at the most."""
+        # A cross product needs its three.
+        shape = tuple([extent if extent <= 3 else 2 for extent in form.shape])
         dtype, _, dense = layouts.dense(form.input.dtype, shape, form.axis_order)
         moves = zip(dense, form.strides, shape, strict=True)
         strides = [step if own or extent < 2 else 0 for step, own, extent in moves]
-        memory = np.ones(1 << shape.count(2), dtype.numpy)
+        memory = np.ones(shape, dtype.numpy)
         return self.array(np.ndarray(shape, dtype.numpy, memory, strides=strides), form)
 
     def address(self, array: Any) -> int | None:
@@ -200,6 +201,14 @@ class Dialect:
         """Makes a stand-in, with nothing of ours set."""
         return stand_in_class(self, form.kind)
 
+    def is_unshared(self, stand_in: StandIn) -> bool:
+        """Whether a real stand-in is the only way to its array's memory."""
+        return False
+
+    def is_abstract(self, array: Any) -> bool:
+        """Whether a transformation is following it, and so whatever comes from a kernel that reads it."""
+        return False
+
     def is_constant(self, array: Any) -> bool:
         """Whether nothing can write to its memory."""
         return not self.is_mutable
@@ -213,8 +222,11 @@ class Dialect:
 
     def _functions(self) -> Iterator[Spelling]:
         for name, operation in spellings(self.prefix):
-            if self.module and name[0] != "." and hasattr(self.module, name.partition(".")[0]):
-                function = attrgetter(name)(self.module)
+            if self.module and name[0] != ".":
+                try:
+                    function = attrgetter(name)(self.module)
+                except AttributeError:
+                    continue
                 yield Spelling(
                     f"{self.module.__name__}.{name}", function, operation, keywords=self.keywords
                 )

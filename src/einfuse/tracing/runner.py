@@ -26,6 +26,9 @@ class Runner:
 
     def compute(self, roots: Sequence[Value], checked: Sequence[Value]) -> None:
         """Settle some values, and run some that can fail. Nothing else that is pending may be in use."""
+        if len(roots) > 1 and not _is_mutable(roots[0]) and (concrete := _concrete(roots)):
+            self.compute(concrete, ())
+            roots, checked = ([x for x in own if x.operands] for own in (roots, checked))
         values = cone([*roots, *checked])
         tape, inputs = write_out(values, roots)
         cuts = tape.cuts or (tape.cuts_at_each_pass if self._keeps_changing(tape) else None)
@@ -116,7 +119,7 @@ class Runner:
         group: list[Value] = []
         saved: set[Value] = set()
         for root in sorted(roots, key=lambda root: root.serial):
-            own = {value for value in cone([root]) if value.form.is_tracked}
+            own = _graph_of(root)
             joins = (
                 not own
                 or not any([x.form.is_tracked for x in group])
@@ -141,6 +144,8 @@ class Runner:
             self._together(group)
 
     def _redo(self, value: Value) -> None:
+        if unsettled := [operand for operand in value.operands if operand.operands]:
+            self._in_groups(unsettled)
         value.settle(value.redo(*[operand.array for operand in value.operands]))
 
     def _in_pieces(
@@ -193,7 +198,30 @@ class Runner:
                 return
         if value.operands:
             self._together([value])
-        target[...] = value.array
+        # torch takes a number, but not the NumPy array that holds it for a kernel.
+        is_number = value.form.dialect is None and not value.form.shape
+        target[...] = value.array.item() if is_number else value.array
+
+
+def _graph_of(root: Value) -> set[Value]:
+    """The pending values that a gradient of the root passes through."""
+    found = {root} if root.form.is_tracked else set()
+    for value in reversed(cone(found)):
+        if value in found:
+            found.update([x for x in value.operands if x.operands and x.form.is_tracked])
+    return found
+
+
+def _concrete(roots: Sequence[Value]) -> list[Value]:
+    """Those that a transformation need not follow, if it must follow others."""
+    abstract: set[Value] = set()
+    for value in cone(roots):
+        if any(
+            x in abstract if x.operands else x.form.dialect and x.form.dialect.is_abstract(x.array)
+            for x in value.operands
+        ):
+            abstract.add(value)
+    return [root for root in roots if root not in abstract] if abstract else []
 
 
 def _home(value: Value) -> Hashable:

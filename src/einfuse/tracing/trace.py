@@ -25,6 +25,7 @@ from einfuse.tracing import handover, repeats, views, writes
 from einfuse.tracing.dialect import Dialect, Scope, constant_form, describe
 from einfuse.tracing.exposure import Exposure
 from einfuse.tracing.frames import is_within_try, line_of_body
+from einfuse.tracing.nesting import leaves
 from einfuse.tracing.outcomes import Question, Refusal, leader_of, tracked, work_out
 from einfuse.tracing.reach import Reach
 from einfuse.tracing.runner import Runner
@@ -191,6 +192,8 @@ class Trace:
         like = max(own, key=lambda form: form.device not in ("", CPU) and bool(form.shape))
         if device is not None and parse_device(device) != (like.device or CPU):
             return None
+        if self.mode() is None and not self.scope_of(dialect).may_wrap():
+            return None
         with self.aside():
             model = dialect.array(np.zeros(()), replace(like, is_tracked=False))
         with self.lock:
@@ -318,14 +321,16 @@ class Trace:
             key.append(value.form)
         key.append(mode := self.mode())
         if (found := _outcomes.get(known_as := tuple(key))) is None:
-            if mode is None:
+            if mode is None and spelling.operation is not full:
                 raise Refusal("is called in a mode that only its library knows")
             forms, written = [value.form for value in values], None if out is None else key[2]
             call = handover.substituting(spelling.function, args, kwargs, [*operands, out])
+            passed = set(map(id, leaves((args, kwargs))))
+            given = [form for x, form in zip(operands, forms, strict=True) if id(x) in passed]
             caches.charge(_KEY_BYTES + 8 * len(key))
             try:
                 with self.aside():
-                    found = work_out(spelling, site, Question(call, forms, written))
+                    found = work_out(spelling, site, Question(call, forms, written, given))
             except Refusal as refusal:
                 found = str(refusal)
             _outcomes[known_as] = found

@@ -15,6 +15,7 @@ from weakref import ref
 
 from einfuse import dtypes
 from einfuse.errors import EinfuseError
+from einfuse.execute.constants import fits_no_type
 from einfuse.execute.frameworks import NUMPY
 from einfuse.execute.site import Site, check_distinct_elements
 from einfuse.ops.table import OPERATIONS
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 _GETITEM = Spelling("indexing", operator.getitem, OPERATIONS["getitem"])
 _SETITEM = Spelling("assignment", operator.setitem, writes=True)
+_UNDER_MASK = Spelling("assignment", operator.setitem, OPERATIONS["masked_fill"], writes=True)
 _HALF_RANGE = 65504
 
 
@@ -52,6 +54,10 @@ def assign(trace: Trace, target: StandIn, key: Any, source: Any) -> None:
         handover.run_library(trace, _SETITEM, args, {})
         return
     is_basic = target._dialect.has_known_views and views.is_basic(key)
+    if "bool" in str(getattr(key, "dtype", "")) and target._dialect.is_mutable:
+        with suppress(Refusal):
+            update(trace, Update(_UNDER_MASK, *trace.bind(_UNDER_MASK, args, {}), args, {}), target)
+            return
     if not _is_real(target):
         with suppress(Refusal):
             if is_basic:
@@ -73,7 +79,9 @@ def assign(trace: Trace, target: StandIn, key: Any, source: Any) -> None:
 def update(trace: Trace, call: Update, target: Any) -> Any:
     if not isinstance(target, StandIn) or target._recorder is not trace or target._role == "fixed":
         raise Refusal("writes to an array that is not an argument or a temporary")
-    if not _is_real(target):
+    if call.spelling.function is operator.imatmul and not target._dialect.has_known_views:
+        raise Refusal("may give a new array in its library")
+    if not _is_real(target) or _may_be_replaced(trace, target):
         with suppress(Refusal):
             links = _links(target)
             value, is_urgent = _result(trace, call, target)
@@ -89,7 +97,14 @@ def update(trace: Trace, call: Update, target: Any) -> Any:
         _store(trace, value, target._real)
         return target
     _by_library(trace, call.spelling, call.args, call.kwargs, target._real)
+    # torch resizes an `out` that has another shape.
+    target._now = None if target._real is not None else target._now
     return target
+
+
+def _may_be_replaced(trace: Trace, target: StandIn) -> bool:
+    """Whether nothing else has its array, so that a write to all of it can wait, and give it another."""
+    return target._dialect.is_unshared(target) and target._real.size >= trace.small_work
 
 
 def _is_real(target: StandIn) -> bool:
@@ -104,10 +119,11 @@ def _result(
     if is_at_once and outcome.work < trace.small_work and handover.is_ready(outcome, values):
         raise Refusal
     assert outcome.form.dialect
-    if trace.read(target).form.is_tracked:
-        # Where the old value has no part in the gradient, each spelling has its own rule.
-        if not (outcome.form.input.dtype.is_inexact and any([x is target for x in call.operands])):
-            raise Refusal
+    # Where an operand or the old value has no part in the gradient, each spelling has its own rule.
+    if not outcome.form.input.dtype.is_inexact and any([x.form.is_tracked for x in values]):
+        raise Refusal
+    if trace.read(target).form.is_tracked and not any([x is target for x in call.operands]):
+        raise Refusal
     if not outcome.form.dialect.allows_overlap and not call.spelling.is_ours:
         # Only a pointwise operation reads each element just before it writes it.
         sums = any(
@@ -138,7 +154,7 @@ def _check_assignment(source: Any, given: Form, into: Form) -> None:
             or abs(source) <= _HALF_RANGE
             or (type(source) is float and not isfinite(source))
         )
-        fits = wanted.is_inexact and is_tame
+        fits = wanted.is_inexact and is_tame and not fits_no_type(source)
     else:
         fits = dtypes.can_cast(
             held, wanted, "same_kind" if given.shape or wanted.is_inexact else "safe"
