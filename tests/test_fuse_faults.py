@@ -104,6 +104,12 @@ FAULTS = {
     "a_scalar_is_not_iterable": ("numpy", X, "return sum((a * 2).sum())"),
     "a_scalar_is_not_writable": ("numpy", X, "v = np.vdot(a, a); ef.cos(v, out=v)"),
     "a_triangle_is_differentiated_twice": ("torch", VARIABLE, "v = a.tril(); return v, v.T"),
+    "an_overwritten_tensor_has_no_gradient": (
+        "tensor",
+        f"ef.variable({X})",
+        "v = a * 3; v[:] = 2; return v",
+    ),
+    "half_precision_on_the_way": ("numpy", X, "v = a * 2; return ef.sin(a > 0, out=v)"),
     "torch_searches_no_booleans": ("torch", X, "return (a > 0).argmin(1)"),
     "a_result_with_one_more_reader": (
         "numpy",

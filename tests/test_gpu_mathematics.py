@@ -107,7 +107,7 @@ def test_pow_over_the_whole_range_of_results():
     y = rng.uniform(-760, 720, x.size) / np.log(x)
     x, y = np.concatenate([[x, y], [-x, np.rint(y)], SPECIAL_PAIRS], axis=1)
     actual, expected = run("pow", x, y), np.power(x.astype(np.longdouble), y)
-    assert ulps(actual, expected) <= 1
+    assert ulps(actual, expected) < 1
     known = ~np.isnan(expected)
     assert_array_equal(np.signbit(actual[known]), np.signbit(expected[known]))
 

@@ -102,6 +102,8 @@ class Dialect:
     operators_are_ours = False
     has_known_views = True
     """Whether it makes a view just where NumPy would."""
+    zeroes_overwritten = False
+    """Whether an array that an assignment wholly overwrites has a gradient of zero, and not none."""
     allows_overlap = True
     """Whether a write may read other elements of the memory that it writes, and finds them as they were."""
     atoms: ClassVar[tuple[type, ...]] = ()

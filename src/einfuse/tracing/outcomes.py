@@ -259,9 +259,9 @@ def put_outcome(views: tuple[Outcome, ...], base: Form, values: Form) -> Outcome
     """For writing some values to a view of a view of a pending array."""
     is_partial = any(view.role == "window" for view in views)
     path = [view.fragment.program for view in views]
-    program = written_through(
-        path, base.input, values.input, reads_base=is_partial and base.is_tracked
-    )
+    assert base.dialect
+    reads_base = is_partial and base.is_tracked and base.dialect.zeroes_overwritten
+    program = written_through(path, base.input, values.input, reads_base=reads_base)
     try:
         infer_shapes(program, [base.shape, values.shape])
     except EinfuseError as error:

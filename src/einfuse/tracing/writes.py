@@ -123,8 +123,11 @@ def _result(
     if is_at_once and outcome.work < trace.small_work and handover.is_ready(outcome, values):
         raise Refusal
     assert outcome.form.dialect
+    dtype = outcome.form.input.dtype
+    if dtype not in (dtype.arithmetic, trace.read(target).form.input.dtype):
+        raise Refusal("may or may not round to half precision on its way")
     # Where an operand or the old value has no part in the gradient, each spelling has its own rule.
-    if not outcome.form.input.dtype.is_inexact and any([x.form.is_tracked for x in values]):
+    if not dtype.is_inexact and any([x.form.is_tracked for x in values]):
         raise Refusal
     if trace.read(target).form.is_tracked and not any([x is target for x in call.operands]):
         raise Refusal

@@ -175,7 +175,7 @@ def _bypassed() -> TracingError:
 
 class Torch(Dialect):
     prefix, framework, module, scope = "torch", FRAMEWORK, torch, _TorchScope
-    allows_overlap, keywords = False, _KEYWORDS
+    allows_overlap, zeroes_overwritten, keywords = False, True, _KEYWORDS
     atoms = torch.dtype, torch.device, torch.layout, torch.Size, torch.autograd.graph.Node
     described = frozenset(
         "shape ndim size dim ndimension numel nelement dtype itemsize element_size nbytes device layout __len__ "  # noqa: SIM905

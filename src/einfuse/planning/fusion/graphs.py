@@ -38,7 +38,8 @@ def _results_as_homes(steps: Sequence[Step], space: Space) -> dict[Step, Place]:
     for step in steps:
         view, (source, *others) = step.result.view, step.factors or (step.result,)
         is_copy = step.body is None and not (others or step.summed or step.adds)
-        if view and is_copy and source.is_movable and set(source.labels) == set(view.strides):
+        is_whole = source.view is None and source.base is None and not source.in_memory
+        if view and is_copy and is_whole and set(source.labels) == set(view.strides):
             place = in_memory(view, space)
             is_same = source.dtype == step.dtype == view.dtype == view.dtype.arithmetic.real
             if is_same and place.run and space.sizes[place.run[-1]] >= LONG_RUN:
