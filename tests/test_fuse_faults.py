@@ -110,6 +110,12 @@ FAULTS = {
         "v = a * 3; v[:] = 2; return v",
     ),
     "half_precision_on_the_way": ("numpy", X, "v = a * 2; return ef.sin(a > 0, out=v)"),
+    "a_copy_cuts_a_gradient": (
+        "tensor",
+        f"ef.variable({X})",
+        "v = a * 3; v.copy_(ef.constant(a)); return v",
+    ),
+    "torch_checks_no_index_of_nothing": ("torch", INTEGERS, "return (a[:, :0] * 2)[a + 9]"),
     "torch_searches_no_booleans": ("torch", X, "return (a > 0).argmin(1)"),
     "a_result_with_one_more_reader": (
         "numpy",

@@ -68,6 +68,7 @@ def index(x: Any, key: Any, /) -> Bound:
         or places[-1] - places[0] >= len(places)
         or not is_whole
         or len(entries) > x.ndim
+        or 0 in x.shape
     ):
         raise IndexingError("this index is not recorded")
     return site(_indexed, axis=places[0]), (x, *[entries[n] for n in places])
