@@ -9,6 +9,7 @@ shadows stay close, so rounding can flip no comparison or branch, and its effect
 
 import argparse
 import re
+import resource
 import sys
 from collections import Counter
 from contextlib import nullcontext
@@ -30,7 +31,7 @@ SHARES = {"numpy": 45, "torch": 33, "tensor": 12, "standard": 8, "jax": 2}
 """JAX compiles each new operation, even when it runs plain."""
 NUDGE = 8
 """Roundings. A pointwise function is off by one or two, and a sum by a few more."""
-LARGEST_VALUE, MOST_ELEMENTS = 2000, 40_000
+LARGEST_VALUE, MOST_ELEMENTS, MOST_BYTES = 2000, 40_000, 6 << 30
 _NOISE = np.random.default_rng(0).uniform(-NUDGE, NUDGE, 2 * MOST_ELEMENTS)
 
 
@@ -228,6 +229,9 @@ class _Writer:
         if re.search(r"(c0|m0|items|table|state)\S* [!=]= ", statement):
             # Python turns `array == stand_in` round, and leaves no way to tell. Only the layout differs.
             return True
+        if re.search(r"cross\((\S+), \1[,)]", statement):
+            # It is zero or not according to its rounding, which the shadows do not show.
+            return True
         self._logged = len(self.worlds[0].names["log"])
         before = _fingerprint(self.worlds[0])
         try:
@@ -317,6 +321,8 @@ def main():
     parser.add_argument("--compile-every", type=int, default=20, help="the rest are interpreted")
     parser.add_argument("--seconds", type=float, default=float("inf"))
     options = parser.parse_args()
+    # A random outer product can be enormous. Its MemoryError drops the statement.
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     counts, failures, start = Counter(), 0, monotonic()
     for seed in range(options.seed, options.seed + options.cases):
         if monotonic() - start > options.seconds:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from itertools import product
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from einfuse.program.terms import Term
 
 MOST_CUT_AXES = 3
 """The pieces multiply with each."""
+LARGE = 1 << 16
+"""Elements. To copy fewer costs less than to compile their borders."""
 
 
 @composite("numpy:.flatten")
@@ -56,7 +59,10 @@ def _rolled(x: Term, moves: tuple[int, ...], shape: tuple[int, ...]) -> Term:
 
     pieces = [zip(*corner, strict=True) for corner in product(*map(runs, moves, shape))]
     return x.graph.assemble(
-        x.dtype, x.shape, [(x.sliced(source), into, False) for source, into in pieces]
+        x.dtype,
+        x.shape,
+        [(x.sliced(source), into, False) for source, into in pieces],
+        is_shifted=prod(shape) >= LARGE,
     )
 
 
@@ -126,7 +132,9 @@ def _padded(
     else:
         corners = [tuple(zip(*corner, strict=True)) for corner in product(*runs)][1:]
         borders = [piece(x.sliced(source), into) for into, source in corners]
-    return x.graph.assemble(x.dtype, tuple(padded), [(x, middle, False), *borders])
+    return x.graph.assemble(
+        x.dtype, tuple(padded), [(x, middle, False), *borders], is_shifted=prod(shape) >= LARGE
+    )
 
 
 @reader("tile torch:.tile")
@@ -146,12 +154,13 @@ def _tiled(x: Term, counts: tuple[int, ...], shape: tuple[int, ...]) -> Term:
     return copies.reshaped(tuple([count * size for count, size in pairs]))
 
 
-@reader("tril torch:.tril")
+# torch saves nothing for a triangle's gradient, and so allows a second backward pass. Ours would not.
+@reader("tril torch:.tril", gradient="unknown")
 def tril(x: Any, /, k: int = 0, *, diagonal: int = 0) -> Bound:
     return _triangle(x, k + diagonal, is_lower=True)
 
 
-@reader("triu torch:.triu")
+@reader("triu torch:.triu", gradient="unknown")
 def triu(x: Any, /, k: int = 0, *, diagonal: int = 0) -> Bound:
     return _triangle(x, k + diagonal, is_lower=False)
 

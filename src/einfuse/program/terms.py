@@ -16,7 +16,14 @@ from einfuse.program.notation import MAX_RANK
 from einfuse.program.pointwise import PRIMITIVES
 
 MAX_NODES = 20_000
-_REFUSED_KINDS = {"numbers": ("bool",), "ordered": ("complex",), "integers": ("float", "complex")}
+_REFUSED_KINDS = {
+    "numbers": ("bool",),
+    "ordered": ("complex",),
+    "integers": ("float", "complex"),
+    "reals": ("complex",),
+    "real numbers": ("bool", "complex"),
+    "whole numbers": ("bool", "float", "complex"),
+}
 
 
 class Graph:
@@ -95,9 +102,9 @@ class Graph:
         conditions, voters = operands[: operation.conditions], operands[operation.conditions :]
         known = [term for term in voters if isinstance(term, Term)]
         dtype = self.common_type(known, numbers=[n for n in voters if not isinstance(n, Term)])
-        if operation.takes in ("inexact", "floats"):
+        if operation.takes in ("inexact", "floats", "reals"):
             promotion = self.promotion
-            dtype = (promotion.floating if operation.takes == "floats" else promotion.inexact)(
+            dtype = (promotion.floating if operation.takes != "inexact" else promotion.inexact)(
                 dtype
             )
         if dtype.kind in _REFUSED_KINDS.get(operation.takes, ()):
@@ -155,12 +162,18 @@ class Graph:
         return self.add(node)
 
     def assemble(
-        self, dtype: DType, shape: Extents, pieces: Sequence[tuple[Term, Window, bool]]
+        self,
+        dtype: DType,
+        shape: Extents,
+        pieces: Sequence[tuple[Term, Window, bool]],
+        **traits: Any,
     ) -> Term:
         sources, windows, adds = zip(*pieces, strict=True)
         indices = tuple(term.cast(dtype).index for term in sources)
         return self.add(
-            graph.Assemble(dtype, len(shape), indices, shape=shape, windows=windows, adds=adds)
+            graph.Assemble(
+                dtype, len(shape), indices, shape=shape, windows=windows, adds=adds, **traits
+            )
         )
 
 

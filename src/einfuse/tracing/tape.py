@@ -10,6 +10,7 @@ from einfuse import caches
 from einfuse.program import graph
 from einfuse.program.graph import Program
 from einfuse.program.matrices import sharing_eliminations
+from einfuse.program.seams import cut_along_seams
 from einfuse.program.terms import Graph, Term
 from einfuse.tracing import repeats
 from einfuse.tracing.values import Outcome, Value
@@ -55,7 +56,8 @@ class Tape:
         ]
         fallible = [terms[slot] for outcome, slot, _ in self.entries if outcome.can_fail]
         doubts = doubts and [reduce(Term.__add__, doubts)]
-        return sharing_eliminations(g.finish([*results, *_unused(fallible, results), *doubts]))
+        program = g.finish([*results, *_unused(fallible, results), *doubts])
+        return cut_along_seams(sharing_eliminations(program))
 
     @cached_property
     def kinds(self) -> list[Hashable]:

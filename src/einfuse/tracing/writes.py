@@ -13,6 +13,8 @@ from math import isfinite
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ref
 
+import numpy as np
+
 from einfuse import dtypes
 from einfuse.errors import EinfuseError
 from einfuse.execute.constants import fits_no_type
@@ -79,6 +81,8 @@ def assign(trace: Trace, target: StandIn, key: Any, source: Any) -> None:
 def update(trace: Trace, call: Update, target: Any) -> Any:
     if not isinstance(target, StandIn) or target._recorder is not trace or target._role == "fixed":
         raise Refusal("writes to an array that is not an argument or a temporary")
+    if isinstance(target, np.generic):
+        raise Refusal("writes to a scalar")
     if call.spelling.function is operator.imatmul and not target._dialect.has_known_views:
         raise Refusal("may give a new array in its library")
     if not _is_real(target) or _may_be_replaced(trace, target):
@@ -119,8 +123,11 @@ def _result(
     if is_at_once and outcome.work < trace.small_work and handover.is_ready(outcome, values):
         raise Refusal
     assert outcome.form.dialect
+    dtype = outcome.form.input.dtype
+    if dtype not in (dtype.arithmetic, trace.read(target).form.input.dtype):
+        raise Refusal("may or may not round to half precision on its way")
     # Where an operand or the old value has no part in the gradient, each spelling has its own rule.
-    if not outcome.form.input.dtype.is_inexact and any([x.form.is_tracked for x in values]):
+    if not dtype.is_inexact and any([x.form.is_tracked for x in values]):
         raise Refusal
     if trace.read(target).form.is_tracked and not any([x is target for x in call.operands]):
         raise Refusal
