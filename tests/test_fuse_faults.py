@@ -116,6 +116,12 @@ FAULTS = {
         "v = a * 3; v.copy_(ef.constant(a)); return v",
     ),
     "torch_checks_no_index_of_nothing": ("torch", INTEGERS, "return (a[:, :0] * 2)[a + 9]"),
+    "one_true_is_like_another": ("numpy", X, "v = a.sum(); return (v <= v) * (v > v)"),
+    "a_complex_number_stored_to_one_float": (
+        "numpy",
+        "new(1, (), 'complex128')",
+        "v = np.zeros(()); v[()] = a; return v",
+    ),
     "torch_searches_no_booleans": ("torch", X, "return (a > 0).argmin(1)"),
     "a_result_with_one_more_reader": (
         "numpy",

@@ -52,7 +52,7 @@ PAST = {
     "ef.einsum(ones, range(64), x, [64])": "the limit is 64",
     "ef.einsum('...', nested(100_000))": "operand 0",
     "ef.stack([ones])": "the limit is 64",
-    "ef.stack([x] * 10**6)": "the limit is 20000",
+    "ef.stack([x] * 10**6 + [[1, 1]])": "the limit is 20000",
     "ef.gather(ones, [[0]])": "the limit is 64",
     "ef.contract('A=' + 'B' * 4096, x, x)": "the limit is 4096",
     "ef.contract(' ' * (2**20 + 1), x, x)": "the limit is 1048576",

@@ -232,6 +232,11 @@ class _Writer:
         if re.search(r"cross\((\S+), \1[,)]", statement):
             # It is zero or not according to its rounding, which the shadows do not show.
             return True
+        if "requires_grad_(" in statement and any(
+            re.search(r"\S= |\] = |_\(|out=", x) for x in self.statements
+        ):
+            # Whether an earlier view then needs a gradient depends on torch's count of the writes to it.
+            return True
         self._logged = len(self.worlds[0].names["log"])
         before = _fingerprint(self.worlds[0])
         try:

@@ -42,7 +42,8 @@ def _spellings(library):
     return [
         (name if name[0] == "." else f"{module}.{name}", entry)
         for name, entry, module in found
-        if name != "empty_like"  # Its values are arbitrary.
+        # The one has arbitrary values, and the others are tried as operators.
+        if name != "empty_like" and ".__" not in name
     ]
 
 

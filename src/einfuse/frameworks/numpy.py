@@ -23,7 +23,7 @@ from einfuse.tracing.spelling import Spelling
 from einfuse.tracing.standins import LEND
 from einfuse.tracing.values import Form, StandIn, form_of
 
-_INT = Spelling(".__int__", int)
+_INT, _FLOAT = Spelling(".__int__", int), Spelling(".__float__", float)
 _SPECIAL = dict(spellings("scipy"))
 _DESCRIBING = frozenset(
     [np.shape, np.ndim, np.size, np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj]
@@ -87,7 +87,11 @@ class Numpy(Dialect):
 
     def members(self, kind: type) -> dict[str, Any]:
         found = protocols(self) | {"__array_priority__": 0.0}
-        own = {"__int__": _as_int} if kind is np.ndarray else {"__buffer__": _buffer_of_scalar}
+        own = (
+            {"__int__": _as_int, "__float__": _as_float}
+            if kind is np.ndarray
+            else {"__buffer__": _buffer_of_scalar}
+        )
         return found | own
 
 
@@ -101,6 +105,13 @@ def _as_int(stand_in: Any) -> int:
     if stand_in.ndim and is_storing_item(sys._getframe(1)):
         raise ValueError("setting an array element with a sequence.")
     return stand_in._recorder.call(_INT, (stand_in,), {})  # type: ignore[no-any-return]
+
+
+def _as_float(stand_in: Any) -> float:
+    """The same for floats. A store drops an imaginary part, which `float` refuses to."""
+    if stand_in.dtype.kind == "c" and is_storing_item(sys._getframe(1)):
+        stand_in = stand_in.astype(float)
+    return stand_in._recorder.call(_FLOAT, (stand_in,), {})  # type: ignore[no-any-return]
 
 
 def _buffer_of_scalar(stand_in: StandIn, flags: int) -> memoryview:

@@ -169,13 +169,13 @@ class Dialect:
     def ask(self, call: Callable[..., Any], forms: Sequence[Form], *, whole: bool) -> Answer:
         """Make a call on miniatures, or if `whole` on blanks."""
         arrays = [f.dialect and (f.blank if whole else f.dialect.miniature(f)) for f in forms]
-        if (result := call(*arrays)) is arrays[0]:
+        # NumPy has only one True, whatever gave it.
+        if (result := call(*arrays)) is arrays[0] and not isinstance(result, np.generic):
             return Answer(describe(result), "first")
         if (found := describe(result)) is None or found.dialect is not self:
             return Answer(found, None)
-        owners = [
-            self.owner(x) for x, form in zip(arrays, forms, strict=True) if form.dialect is self
-        ]
+        pairs = zip(arrays, forms, strict=True)
+        owners = [self.owner(x) for x, form in pairs if form.dialect is self and x is not np.True_]
         return Answer(
             found, "view" if any(self.owner(result) is owner for owner in owners) else None
         )

@@ -53,3 +53,5 @@ _OTHERS = "eq ne lt le gt ge hash bool int float neg pos abs round floor ceil fo
 for _name in (*_BINARY, *(f"r{name}" for name in _BINARY), *_OTHERS):
     setattr(Extent, f"__{_name}__", _as_int(f"__{_name}__"))
 Integral.register(Extent)
+# This drops the cache that registering made stale. CPython crashes at exit if a small stack has to.
+isinstance(None, Integral)

@@ -177,6 +177,8 @@ def _other_attribute(self: StandIn, name: str) -> Any:
         return MethodType(_EXTENSIONS[name], self)
     if not hasattr(self._recorder.shell(self), name):
         raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
+    if name in self._dialect.described:
+        return _describer(Attribute(name))(self)
     return self._recorder.call(
         Spelling(f".{name}", Attribute(name), lends=name[0] == "_"), (self,), {}
     )
