@@ -122,6 +122,18 @@ FAULTS = {
         "new(1, (), 'complex128')",
         "v = np.zeros(()); v[()] = a; return v",
     ),
+    "booleans_in_the_graph": (
+        "torch",
+        VARIABLE,
+        "v = a.isnan(); v[::2, 2] = a[0, 0]; v[:] = v * 2.0",
+    ),
+    "a_bad_index_of_an_unused_addition": ("numpy", X, "np.add.at(a * 2, np.array([3]), 1)"),
+    "a_bad_index_is_caught": (
+        "numpy",
+        X,
+        "v = a * 2\ntry: np.add.at(v, np.array([3]), 1)\nexcept IndexError: return v",
+    ),
+    "torch_assigns_no_list": ("torch", X, "v = a * 2; v[0] = [1, 2, 1]"),
     "torch_searches_no_booleans": ("torch", X, "return (a > 0).argmin(1)"),
     "a_result_with_one_more_reader": (
         "numpy",

@@ -223,19 +223,7 @@ class _Writer:
         if not self.proposer.arrays:
             return False
         statement = self.proposer.statement()
-        if "asarray" in "".join(self.statements) and re.search(" is |resize|writeable", statement):
-            # Within the body, np.asarray(x) has the memory of a stand-in but cannot be that very object.
-            return True
-        if re.search(r"(c0|m0|items|table|state)\S* [!=]= ", statement):
-            # Python turns `array == stand_in` round, and leaves no way to tell. Only the layout differs.
-            return True
-        if re.search(r"cross\((\S+), \1[,)]", statement):
-            # It is zero or not according to its rounding, which the shadows do not show.
-            return True
-        if "requires_grad_(" in statement and any(
-            re.search(r"\S= |\] = |_\(|out=", x) for x in self.statements
-        ):
-            # Whether an earlier view then needs a gradient depends on torch's count of the writes to it.
+        if self._is_beyond_the_rule(statement):
             return True
         self._logged = len(self.worlds[0].names["log"])
         before = _fingerprint(self.worlds[0])
@@ -259,6 +247,19 @@ class _Writer:
         else:
             self._restart()
         return True
+
+    def _is_beyond_the_rule(self, statement):
+        """The first four are limits that the manual states."""
+        earlier, real = "\n".join(self.statements), r"(?:c0|m0|items|table|state)\S*"
+        index = re.search(rf"{real}\[(\w+)", statement)
+        return (
+            ("asarray" in earlier and re.search(" is |resize|writeable", statement))
+            or re.search(f"{real} [!=]= ", statement)
+            or ("requires_grad_(" in statement and re.search(r"\S= |\] = |_\(|out=", earlier))
+            or (index and 0 in getattr(self.proposer.arrays.get(index[1]), "shape", ()))
+            # These cancel exactly or not according to their rounding, which the shadows do not show.
+            or re.search(r"cross\((\S+), \1[,)]|(\S+) /=? \2$", statement)
+        )
 
     def _has_just_caught(self):
         """An error that was caught unseen may be one that a fused function is allowed to avoid."""

@@ -148,7 +148,8 @@ class _Run:
                 if ours[trait] != theirs[trait]:
                     yield f"{trait} of {path}: {ours[trait]} plain, {theirs[trait]} fused"
             x, y = memory(plain), memory(fused)
-            if roundings != ROUNDINGS:
+            if roundings != ROUNDINGS or (self.case.transform == "grad" and "result[1]" in path):
+                # A derivative may be finite where the library's is not.
                 y = np.where(np.isfinite(x), y, x)
             if not are_close(x, y, roundings * self.case.epsilon):
                 yield f"values of {path}:\n{x!r} plain,\n{y!r} fused"

@@ -90,6 +90,8 @@ def update(trace: Trace, call: Update, target: Any) -> Any:
             links = _links(target)
             value, is_urgent = _result(trace, call, target)
             _put(trace, target, links, value)
+            if value.outcome.can_fail:
+                trace.fallible.append(value)
             _after_put(trace, is_urgent)
             return target
         trace.flush("a write goes to real memory", is_for_write=True)
@@ -121,6 +123,8 @@ def _result(
     """Also says whether it reads something that cannot wait."""
     (outcome, *_), values, _ = trace.resolve(*call, out=target)
     if is_at_once and outcome.work < trace.small_work and handover.is_ready(outcome, values):
+        raise Refusal
+    if outcome.can_fail and is_within_try():
         raise Refusal
     assert outcome.form.dialect
     dtype = outcome.form.input.dtype
@@ -295,7 +299,7 @@ def _links(target: StandIn) -> list[Link]:
 
 
 def _assign_pending(trace: Trace, target: StandIn, key: Any, source: Any) -> None:
-    if type(source) in (list, tuple) and target._dialect.framework is NUMPY:
+    if type(source) in (list, tuple) and not _began_as_ours(trace.read(_root(target))):
         raise Refusal
     entries = key if type(key) is tuple else (key,)
     args = target, entries if ... in entries else (*entries, ...)
@@ -322,6 +326,15 @@ def _assign_pending(trace: Trace, target: StandIn, key: Any, source: Any) -> Non
         values[0],
     )
     _after_put(trace, is_urgent)
+
+
+def _began_as_ours(value: Value) -> bool:
+    """Whether it is of a temporary that einfuse made. Each library has its own rules for a list."""
+    while value.operands and value.outcome.name == "put":
+        value = value.operands[0]
+    is_ours = bool(value.operands) and value.outcome.name == "full"
+    dialect = value.form.dialect
+    return bool(dialect and dialect.framework is not NUMPY and (is_ours or not dialect.is_mutable))
 
 
 def _put(trace: Trace, target: StandIn, links: Sequence[Link], value: Value) -> None:

@@ -190,9 +190,12 @@ class Torch(Dialect):
             return None
         if array.is_conj() or array.is_neg():
             return None
-        is_tracked = array.requires_grad or (
-            _is_followed() and (array.is_floating_point() or array.is_complex())
-        )
+        is_tracked = array.requires_grad or _is_followed()
+        if is_tracked and not (array.is_floating_point() or array.is_complex()):
+            # An assignment can give integers a place in the graph.
+            if array.requires_grad:
+                return None
+            is_tracked = False
         return _form(
             type(array), array.dtype, array.shape, array.stride(), array.device, is_tracked
         )
