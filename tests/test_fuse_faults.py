@@ -134,6 +134,11 @@ FAULTS = {
         "v = a * 2\ntry: np.add.at(v, np.array([3]), 1)\nexcept IndexError: return v",
     ),
     "torch_assigns_no_list": ("torch", X, "v = a * 2; v[0] = [1, 2, 1]"),
+    "a_pass_stays_out_of_a_freed_graph": (
+        "torch",
+        VARIABLE,
+        "u = a.sort()[0]; v = (a * a).exp(); w = u * v; v = v * v; return u, v, w",
+    ),
     "torch_searches_no_booleans": ("torch", X, "return (a > 0).argmin(1)"),
     "a_result_with_one_more_reader": (
         "numpy",

@@ -99,7 +99,8 @@ def _slogdet(a: Term, size: int) -> Sequence[Term]:
     wide, dtype = _widened(a)
     table = solved(wide, size, "logarithm")
     logarithm = element_in(table, LOGARITHM).cast(dtype.real)
-    return determinant_in(table).cast(dtype), logarithm, doubt_in(table)
+    sign = determinant_in(table).cast(dtype)
+    return sign if dtype.kind == "complex" else sign.detach(), logarithm, doubt_in(table)
 
 
 @reader("numpy:linalg.solve standard:linalg.solve", has_doubt=True, needs_regular=True)

@@ -155,7 +155,7 @@ class Runner:
             joins = (
                 not own
                 or not any([x.form.is_tracked for x in group])
-                or (own & saved and own.isdisjoint(group))
+                or (own & saved and own.isdisjoint(group) and _sources([root]) == _sources(group))
             )
             is_view = root.outcome.is_view and _is_mutable(root)
             if group and (is_view or not joins or _home(root) != _home(group[0])):
@@ -242,6 +242,12 @@ def _graph_of(root: Value) -> set[Value]:
         if value in found:
             found.update([x for x in value.operands if x.operands and x.form.is_tracked])
     return found
+
+
+def _sources(roots: Sequence[Value]) -> set[Value]:
+    """The known values that their gradients reach. A backward pass visits, and frees, all that a node has."""
+    inside = set().union(*map(_graph_of, roots))
+    return {x for value in inside for x in value.operands if x.form.is_tracked} - inside
 
 
 def _concrete(roots: Sequence[Value]) -> list[Value]:
