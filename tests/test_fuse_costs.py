@@ -167,3 +167,12 @@ def test_everyday_programs(name):
     function, make = everyday.PROGRAMS[name]
     arguments = make(np.random.default_rng(0), 0.002)
     everyday.check(ef.fuse(function)(*arguments), function(*arguments))
+
+
+def test_a_loop_whose_passes_differ_is_one_kernel():
+    mixings = [ef.sparse(np.eye(3) * (n + 2)) for n in range(12)]
+
+    def body(x):
+        return sum(ef.einsum("ij,nj,nk->ni", mixing, x, x) for mixing in mixings)
+
+    assert "flush" not in ef.fuse(body).explain(np.ones((5000, 3)))

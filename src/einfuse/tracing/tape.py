@@ -92,8 +92,8 @@ class Tape:
 
 
 def kind_of(outcome: Outcome) -> Hashable:
-    """Equal for each pass of a loop, though its positions differ."""
-    return outcome.name, outcome.form.input
+    """Equal for passes of a loop that could share a kernel, though their positions differ."""
+    return outcome.fragment if outcome.role == "value" else (outcome.name, outcome.form.input)
 
 
 def _weight(node: graph.Node) -> int:

@@ -16,6 +16,7 @@ WORD_TYPE = SIGNED[8]
 def parallel_lookups(steps: Sequence[Step], space: Space) -> list[Step]:
     """Each lookup checks its own indices, so only those that none reads need a pass of their own."""
     checked = {step.after for step in steps}
+    checked -= {s.factors[0] for s in steps if s.limit is not None and s.result not in checked}
     result: list[Step] = []
     for step in steps:
         if isinstance(step.body, Lookup) and step.body.scatters:

@@ -50,6 +50,7 @@ class _Lowering:
         self.labels: dict[int, list[Label]] = {}
         self.networks: dict[object, dict[int, Label]] = {}
         self.checked: dict[object, Value] = {}
+        self.largest: dict[object, Reference] = {}
 
     def run(self) -> list[Step]:
         program, inputs = self.program, len(self.program.inputs)
@@ -383,6 +384,11 @@ class _Lowering:
             dtype, body = (UNSIGNED[8], _ZIGZAG) if lookup.wraps else (UNSIGNED[given.size], None)
             largest = self._new_array(dtype, [], in_memory=True)
             source = reference, self._own_labels(indices)
+            # One pass serves every limit.
+            if (
+                earlier := self.largest.setdefault((indices, lookup.wraps), largest)
+            ) is not largest:
+                source, body = (earlier, []), body and Apply("positive", (dtype,), (0,))
             self._emit(
                 dtype, (largest, []), [source], body, reduction="maximum", limit=lookup.limit
             )
