@@ -125,7 +125,7 @@ FAULTS = {
     "booleans_in_the_graph": (
         "torch",
         VARIABLE,
-        "v = a.isnan(); v[::2, 2] = a[0, 0]; v[:] = v * 2.0",
+        "v = a.isnan(); w = v.sqrt(); v[::2, 2] = a[0, 0]; v[:, :] = w * 2",
     ),
     "a_bad_index_of_an_unused_addition": ("numpy", X, "np.add.at(a * 2, np.array([3]), 1)"),
     "a_bad_index_is_caught": (

@@ -71,6 +71,7 @@ def assign(trace: Trace, target: StandIn, key: Any, source: Any) -> None:
         and isinstance(source, StandIn)
         and source._real is None
         and source._recorder is trace
+        and describe(target._real)
     ):
         with suppress(Refusal):
             _assign_real(trace, _part(trace, target._real, key), source)
