@@ -145,6 +145,13 @@ def std(
     return _variance(x, axis, keepdims, ddof + correction).sqrt()
 
 
+def _sample_variance(x: Term, axis: Any, keepdims: bool, correction: float, unbiased: bool) -> Term:
+    """torch takes a lone boolean for `unbiased`."""
+    if isinstance(axis, bool):
+        axis, unbiased = None, axis
+    return _variance(x, axis, keepdims, correction * unbiased)
+
+
 @composite("torch:var torch:.var")
 def sample_var(
     x: Term,
@@ -155,9 +162,7 @@ def sample_var(
     correction: float = 1,
     unbiased: bool = True,
 ) -> Term:
-    if isinstance(axis, bool):
-        axis, unbiased = None, axis
-    return _variance(x, axis, keepdims, correction * unbiased)
+    return _sample_variance(x, axis, keepdims, correction, unbiased)
 
 
 @composite("torch:std torch:.std")
@@ -170,9 +175,7 @@ def sample_std(
     correction: float = 1,
     unbiased: bool = True,
 ) -> Term:
-    if isinstance(axis, bool):
-        axis, unbiased = None, axis
-    return _root(_variance(x, axis, keepdims, correction * unbiased))
+    return _root(_sample_variance(x, axis, keepdims, correction, unbiased))
 
 
 @composite("numpy:linalg.norm torch:linalg.norm")
